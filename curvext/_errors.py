@@ -1,0 +1,22 @@
+"""What curvext says when it cannot be fast, or cannot be right."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class UnsupportedError(RuntimeError):
+    """The quantity is not defined for this graph, or cannot be had. The message gives cause and remedy."""
+
+
+class SlowPathWarning(UserWarning):
+    """No rule covers a parameter. Its result is exact, but comes from the slower general path."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, where Python's default filter shows the message once."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("curvext", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
