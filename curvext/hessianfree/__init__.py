@@ -1,0 +1,1 @@
+"""Matrix-free products on an existing graph, under BackPACK's module paths."""

@@ -1,0 +1,243 @@
+"""Products, solves and samples that never build the block.
+
+Inside this module a batch of vectors is `[K, D]`, one to a row, as per-sample gradients are.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import cached_property, reduce
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from curvext.utils.kroneckers import kfacs_to_mat
+
+
+class Kronecker:
+    """The block K = F₁ ⊗ F₂ ⊗ … of size D = ∏ nᵢ, which acts on a row-major flattened parameter.
+
+    `@` and `solve` return the shape that they are given, and read it by the first rule that fits:
+
+    1. `[D]` is a flat vector.
+    2. `[D, M]` is M vectors, as columns.
+    3. Any other shape is one vector shaped like the parameter. Its axes must group, in order, into the
+       sizes nᵢ: a convolution weight `[out, in, h, w]` fits factors of sizes `out` and `in·h·w`.
+
+    `solve`, `logdet` and `sample` need symmetric positive semi-definite factors. The first such call
+    decomposes each matrix factor; later calls reuse that, whatever their damping.
+
+    Args:
+        factors: Square matrices `[nᵢ, nᵢ]`, or `[nᵢ]` for a diagonal one, such as `parameter.kfac`. They are
+            detached but not copied: after changing one, build a new block. Arithmetic is in at least float32.
+    """
+
+    def __init__(self, factors: Iterable[Tensor]) -> None:
+        factors = _validated(factors)
+        dtype = reduce(torch.promote_types, (factor.dtype for factor in factors), torch.float32)
+        self._factors = [factor.detach().to(dtype) for factor in factors]
+        self._sizes = [len(factor) for factor in factors]
+        # How far rounding can take a factor from symmetric semi-definite, relative to its norm.
+        self._slack = max(torch.finfo(d).eps for d in (torch.float32, *(f.dtype for f in factors))) ** 0.5
+
+    def __repr__(self) -> str:
+        return f"Kronecker({' ⊗ '.join(str(list(factor.shape)) for factor in self._factors)})"
+
+    def __matmul__(self, v: Tensor) -> Tensor:
+        """Compute Kv, in the shape of `v`."""
+        return _map_vectors(lambda rows: _multiply(self._factors, self._sizes, rows), v, self._sizes)
+
+    def solve(self, v: Tensor, damping: float | Tensor = 0.0) -> Tensor:
+        """Compute (K + damping·I)⁻¹v, in the shape of `v`. A singular block needs positive damping."""
+        return self._eigen.solve(v, damping)
+
+    def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
+        """Compute log det(K + damping·I): a scalar, differentiable in `damping`, and -inf for a singular matrix."""
+        return self._eigen.logdet(damping)
+
+    def sample(self, n: int, damping: float | Tensor = 0.0) -> Tensor:
+        """Draw `[n, D]` from the normal with mean 0 and precision K + damping·I, with torch's global generator."""
+        return self._eigen.sample(n, damping)
+
+    def trace(self) -> Tensor:
+        """Compute tr K = ∏ tr Fᵢ, a scalar."""
+        return torch.stack([_diagonal(factor).sum() for factor in self._factors]).prod()
+
+    def diagonal(self) -> Tensor:
+        """Compute the diagonal of K, `[D]`."""
+        return _outer([_diagonal(factor) for factor in self._factors]).flatten()
+
+    def to_dense(self) -> Tensor:
+        """Build K, `[D, D]`. Only this method expands a diagonal factor."""
+        return kfacs_to_mat(self._factors)
+
+    @cached_property
+    def _eigen(self) -> "EigenBlock":
+        values, bases = zip(*(_decompose(factor, self._slack) for factor in self._factors))
+        return EigenBlock(bases, _outer(values))
+
+
+class EigenBlock:
+    """The block Q diag(λ) Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ …, and the methods of `Kronecker`.
+
+    The eigenvalues need not be an outer product, so they can be corrected while the basis stays.
+
+    Args:
+        bases: Orthogonal matrices `[nᵢ, nᵢ]` with eigenvectors as columns; `None` is the identity.
+        eigenvalues: λ, not negative, of shape `[n₁, n₂, …]`.
+    """
+
+    def __init__(self, bases: Sequence[Tensor | None], eigenvalues: Tensor) -> None:
+        self.bases = bases
+        self.eigenvalues = eigenvalues
+        self._sizes = eigenvalues.shape
+
+    def to_eigenbasis(self, rows: Tensor) -> Tensor:
+        """Compute Qᵀv for each v in `rows`, which is `[K, D]` or `[K, *parameter.shape]`; the shape is kept."""
+        return _multiply([None if basis is None else basis.T for basis in self.bases], self._sizes, rows)
+
+    def __matmul__(self, v: Tensor) -> Tensor:
+        return self._rescale(v, torch.mul, self.eigenvalues.flatten())
+
+    def solve(self, v: Tensor, damping: float | Tensor = 0.0) -> Tensor:
+        return self._rescale(v, torch.div, self._invertible(damping))
+
+    def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
+        return self._damped(damping).log().sum()
+
+    def sample(self, n: int, damping: float | Tensor = 0.0) -> Tensor:
+        if n < 0:
+            raise ValueError(f"n is the number of samples and cannot be negative, but is {n}.")
+        deviations = self._invertible(damping).rsqrt()
+        noise = torch.randn(n, len(deviations), dtype=deviations.dtype, device=deviations.device)
+        return _multiply(self.bases, self._sizes, noise * deviations)
+
+    def trace(self) -> Tensor:
+        return self.eigenvalues.sum()
+
+    def diagonal(self) -> Tensor:
+        squares = [None if basis is None else basis.square() for basis in self.bases]
+        return _multiply(squares, self._sizes, self.eigenvalues.flatten().clone())
+
+    def to_dense(self) -> Tensor:
+        values = self.eigenvalues
+        return self @ torch.eye(values.numel(), dtype=values.dtype, device=values.device)
+
+    def _rescale(self, v: Tensor, operation: Callable[[Tensor, Tensor], Tensor], values: Tensor) -> Tensor:
+        def on_rows(rows: Tensor) -> Tensor:
+            return _multiply(self.bases, self._sizes, operation(self.to_eigenbasis(rows), values))
+
+        return _map_vectors(on_rows, v, self._sizes)
+
+    def _damped(self, damping: float | Tensor) -> Tensor:
+        if (isinstance(damping, Tensor) and damping.numel() != 1) or not 0 <= damping < math.inf:
+            raise ValueError(f"damping must be one finite number, zero or more, but is {damping}.")
+        return (self.eigenvalues + damping).flatten()
+
+    def _invertible(self, damping: float | Tensor) -> Tensor:
+        values = self._damped(damping)
+        if damping == 0 and not values.all():
+            raise ValueError("The block is singular to working precision, so it has no inverse. Pass damping > 0.")
+        return values
+
+
+def _validated(factors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(factors, Tensor):
+        raise TypeError("Kronecker takes a list of factors, but got a tensor. Write a single factor as [factor].")
+    factors = list(factors)
+    if not factors:
+        raise ValueError("Kronecker needs at least one factor, but the list is empty.")
+    for position, factor in enumerate(factors):
+        if not isinstance(factor, Tensor) or not factor.is_floating_point():
+            kind = factor.dtype if isinstance(factor, Tensor) else type(factor).__name__
+            raise TypeError(f"Factor {position} is {kind}. Convert it to a real floating-point tensor.")
+        if factor.ndim not in (1, 2) or factor.shape[0] != factor.shape[-1] or not factor.numel():
+            raise ValueError(
+                f"Factor {position} has shape {list(factor.shape)}. Pass [n, n], or [n] for a diagonal, with n > 0."
+            )
+        if factor.device != factors[0].device:
+            raise ValueError(f"The factors are on {factors[0].device} and {factor.device}. Move them to one device.")
+    return factors
+
+
+def _map_vectors(on_rows: Callable[[Tensor], Tensor], v: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Apply a function of `[K, D]` to `v`, by the shape rules of `Kronecker`."""
+    if not isinstance(v, Tensor):
+        raise TypeError(f"The vector must be a tensor, not {type(v).__name__}. Convert it with torch.as_tensor.")
+    size = math.prod(sizes)
+    if v.ndim == 2 and len(v) == size:
+        return on_rows(v.T).T
+    if v.numel() == size and (v.ndim == 1 or _cuts(sizes) <= _cuts(v.shape)):
+        return on_rows(v.reshape(1, size)).reshape(v.shape)
+    raise ValueError(
+        f"Shape {list(v.shape)} does not fit factors of sizes {list(sizes)}. Pass a flat vector [{size}], "
+        f"columns [{size}, M], or a tensor whose axes group in order into {list(sizes)}."
+    )
+
+
+def _cuts(shape: Sequence[int]) -> set[int]:
+    """The products of leading axes. A shape that only splits the axes of another has all of its cuts."""
+    return set(accumulate(shape, operator.mul, initial=1))
+
+
+def _multiply(factors: Sequence[Tensor | None], sizes: Sequence[int], rows: Tensor) -> Tensor:
+    """Multiply each row by the Kronecker product of matrices, diagonals and identities, one axis at a time."""
+    result, device = rows, rows.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        for axis, (factor, size) in enumerate(zip(factors, sizes)):
+            if factor is None:
+                continue
+            dtype = torch.promote_types(factor.dtype, result.dtype)
+            inner = math.prod(sizes[axis + 1 :])
+            factor, result = factor.to(dtype), result.to(dtype).reshape(-1, size, inner)
+            if factor.ndim == 1:
+                result = factor[:, None] * result
+            elif inner == 1:  # One matrix product, not a batch of matrix-vector products.
+                result = result.squeeze(2) @ factor.T
+            else:
+                result = factor @ result
+    return result.reshape(rows.shape)
+
+
+def _diagonal(factor: Tensor) -> Tensor:
+    return factor if factor.ndim == 1 else factor.diagonal()
+
+
+def _outer(vectors: Sequence[Tensor]) -> Tensor:
+    return reduce(lambda product, vector: product[..., None] * vector, vectors, vectors[0].new_ones(()))
+
+
+def _decompose(factor: Tensor, slack: float) -> tuple[Tensor, Tensor | None]:
+    """Return eigenvalues, of which none is negative, and eigenvectors; `None` for those of a diagonal."""
+    name = f"The factor of shape {list(factor.shape)}"
+    if not factor.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity. Check the loss and the data that it came from.")
+    if factor.ndim == 1:
+        values, basis, resolution = factor, None, 0.0
+    elif (factor - factor.T).abs().max() > slack * factor.abs().max():
+        raise ValueError(f"{name} is not symmetric, as solve, logdet and sample need. Pass (F + F.T) / 2.")
+    else:
+        values, basis = _eigh(factor)
+        resolution = 4 * torch.finfo(factor.dtype).eps
+    norm = values.abs().max()
+    if values.min() < -slack * norm:
+        raise ValueError(
+            f"{name} has the eigenvalue {values.min():.3g}, but solve, logdet and sample need semi-definite factors. "
+            "Take them from a loss that is convex in the predictions."
+        )
+    # Rounding scatters the zeros of a singular factor to both sides; a negative one could cancel the damping.
+    return torch.where(values > resolution * norm, values, 0), basis
+
+
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Decompose in the matrix's precision, or in float64 if that fails, as it can on many repeated eigenvalues."""
+    try:
+        values, basis = torch.linalg.eigh(matrix)
+        if values.isfinite().all() and basis.isfinite().all():
+            return values, basis
+    except torch.linalg.LinAlgError:
+        pass
+    values, basis = torch.linalg.eigh(matrix.cpu().double())
+    return values.to(matrix), basis.to(matrix)

@@ -1,0 +1,1 @@
+"""Small conversions, under BackPACK's module paths."""

@@ -1,0 +1,170 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd.functional import hessian, jacobian
+from torch.func import functional_call
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_from_plist
+from curvext.hessianfree.hvp import hessian_vector_product
+from curvext.hessianfree.lop import L_op
+from curvext.hessianfree.rop import R_op
+from curvext.utils.convert_parameters import vector_to_parameter_list
+from curvext.utils.kroneckers import kfacs_to_mat
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+@pytest.fixture
+def net():
+    """A classifier whose first parameter is unused, with its dense derivatives."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
+    model.unused = nn.Parameter(torch.ones(2))
+    model.double()
+    x, y = torch.randn(5, 3).double(), torch.randint(3, (5,))
+    names, params = zip(*model.named_parameters())
+
+    def predict(theta):
+        parts = theta.split([p.numel() for p in params])
+        return functional_call(model, {n: part.view_as(p) for n, part, p in zip(names, parts, params)}, x).flatten()
+
+    def criterion(logits):
+        return F.cross_entropy(logits.view(5, 3), y)
+
+    theta, output = flat(params).detach(), model(x)
+    J = jacobian(predict, theta)
+    return SimpleNamespace(
+        model=model,
+        params=params,
+        output=output,
+        loss=criterion(output),
+        v=[torch.randn_like(p) for p in params],
+        jacobian=J,
+        hessian=hessian(lambda theta: criterion(predict(theta)), theta),
+        ggn=J.T @ hessian(criterion, predict(theta)) @ J,
+    )
+
+
+def assert_product(result, expected, like):
+    assert type(result) is tuple
+    assert [part.shape for part in result] == [part.shape for part in like]
+    assert not any(part.requires_grad for part in result)
+    assert_close(flat(result), expected)
+
+
+def test_products_match_dense_matrices_on_one_graph(net):
+    v, w = flat(net.v), torch.randn_like(net.output)
+    assert_product(R_op(net.output, net.params, net.v), net.jacobian @ v, [net.output])
+    assert_product(L_op(net.output, net.params, w), net.jacobian.T @ w.flatten(), net.params)
+    assert_product(hessian_vector_product(net.loss, net.model.parameters(), net.v), net.hessian @ v, net.params)
+    assert_product(ggn_vector_product(net.loss, net.output, net.model, net.v), net.ggn @ v, net.params)
+    assert all(p.grad is None for p in net.params)
+    net.loss.backward()
+
+
+def test_ggn_of_some_parameters(net):
+    block = ggn_vector_product_from_plist(net.loss, net.output, net.params[-1:], net.v[-1:])
+    assert_product(block, net.ggn[-3:, -3:] @ net.v[-1], net.params[-1:])
+    net.model.unused.requires_grad_(False)
+    trainable = ggn_vector_product(net.loss, net.output, net.model, net.v[1:])
+    assert_product(trainable, net.ggn[2:, 2:] @ flat(net.v[1:]), net.params[1:])
+
+
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_hessian_from_a_given_gradient(net, create_graph):
+    params, v = net.params[1:], net.v[1:]
+    gradient = torch.autograd.grad(net.loss, params, create_graph=create_graph, retain_graph=True)
+    assert_product(hessian_vector_product(net.loss, params, v, gradient), net.hessian[2:, 2:] @ flat(v), params)
+
+
+def test_unused_parameter_alone_gives_zeros(net):
+    unused, v = net.params[:1], net.v[:1]
+    zeros = torch.zeros(2).double()
+    assert_product(hessian_vector_product(net.loss, unused, v), zeros, unused)
+    assert_product(ggn_vector_product_from_plist(net.loss, net.output, unused, v), zeros, unused)
+    assert_product(R_op(net.output, unused, v), torch.zeros(15).double(), [net.output])
+
+
+def test_linear_loss_has_no_curvature():
+    x = torch.ones(2, requires_grad=True)
+    output = x.exp()
+    assert_product(hessian_vector_product(x.sum(), x, torch.ones(2)), torch.zeros(2), [x])
+    assert_product(ggn_vector_product_from_plist(output.sum(), output, [x], [torch.ones(2)]), torch.zeros(2), [x])
+
+
+def test_several_outputs():
+    x, v = torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, -1.0])
+    ys = [x**2, 3 * x, torch.ones(2)]
+    assert_product(R_op(ys, x, v), torch.tensor([2.0, -4, 3, -3, 0, 0]), ys)
+    assert_product(L_op(ys, x, [v, v, v]), torch.tensor([5.0, -7]), [x])
+    assert_product(ggn_vector_product_from_plist(ys[0] @ ys[1], ys, x, v), torch.tensor([12.0, -24]), [x])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, v: R_op(x**3, x, v, detach=False),
+        lambda x, v: L_op(x**3, x, v, detach=False),
+        lambda x, v: hessian_vector_product((x**4).sum() / 4, x, v, detach=False),
+    ],
+)
+def test_undetached_products_are_differentiable(product):
+    x, v = torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([3.0, -1.0])
+    assert_close(torch.autograd.grad(product(x, v)[0].sum(), x)[0], 6 * x * v)
+
+
+@pytest.mark.parametrize("product", [R_op, L_op])
+def test_graph_can_be_freed(product):
+    x = torch.ones(2, requires_grad=True)
+    y = x.exp()
+    assert_product(product(y, x, torch.ones(2), retain_graph=False), y.detach(), [x])
+    with pytest.raises(RuntimeError, match="second time"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda n: hessian_vector_product(n.loss, n.params, flat(n.v)), "vector_to_parameter_list"),
+        (lambda n: hessian_vector_product(n.output, n.params, n.v), "needs a scalar"),
+        (lambda n: hessian_vector_product(n.loss.detach(), n.params, n.v), "has no graph"),
+        (lambda n: R_op(n.output, n.v, n.v), "does not require grad"),
+        (lambda n: L_op(n.output, [], n.output), "nothing to differentiate by"),
+        (lambda n: ggn_vector_product(n.loss, n.output + 0, n.model, n.v), "not computed from this output"),
+        (lambda n: vector_to_parameter_list(torch.ones(40), n.params), "40 entries, but the parameters have 33"),
+        (lambda n: kfacs_to_mat([]), "one or more factors"),
+        (lambda n: kfacs_to_mat([torch.ones(2, 2, 2)]), "a matrix or a diagonal"),
+    ],
+)
+def test_bad_values(net, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(net)
+
+
+def test_bad_types():
+    with pytest.raises(TypeError, match="must be a tensor"):
+        vector_to_parameter_list(np.ones(2), [torch.ones(2)])
+    with pytest.raises(TypeError, match="list of factors"):
+        kfacs_to_mat(torch.eye(2))
+
+
+def test_kfacs_to_mat():
+    torch.manual_seed(0)
+    a, b, diagonal = torch.randn(2, 3), torch.randn(4, 2).T, torch.randn(3)
+    assert_close(kfacs_to_mat([a, b, diagonal]).numpy(), np.kron(np.kron(a, b), np.diag(diagonal)))
+    assert_close(kfacs_to_mat([b]), b)
+
+
+def test_vector_to_parameter_list_gives_views():
+    vector = torch.arange(7.0)
+    parts = vector_to_parameter_list(vector, iter([torch.empty(2, 3), torch.empty(())]))
+    vector += 1
+    assert type(parts) is list
+    assert [part.tolist() for part in parts] == [[[1, 2, 3], [4, 5, 6]], 7]
