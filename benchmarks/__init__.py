@@ -1,0 +1,1 @@
+"""Benchmarks of curvext against a plain step and against its peers."""
