@@ -28,7 +28,7 @@ class Factors(NamedTuple):
 
 class Expected(NamedTuple):
     value: Tensor
-    noise: float = 0.0  # How far sampling alone may move the value.
+    noise: float = 0.0  # The relative error that sampling alone may cause.
 
 
 class WrongValue(Exception):
@@ -45,7 +45,8 @@ def require_agreement(digest: Digest, reference: dict[str, Expected]) -> None:
         if found.shape != value.shape:
             raise WrongValue(f"{key} has {len(found)} rows for {len(value)} samples")
         error, size = float((found - value).norm()), float(value.norm())
-        if not error <= TOLERANCE * size + noise:  # Written so that NaN fails.
+        # Relative to the smaller of the two, so that no amount of noise excuses a result near zero. NaN fails too.
+        if not error <= (TOLERANCE + noise) * min(size, float(found.norm())):
             raise WrongValue(f"{key} is off by {error / size:.0%}")
 
 

@@ -148,8 +148,8 @@ def _by_position(layer: nn.Module, output: Tensor) -> Tensor:
 def _noisy_sum(shares: Tensor) -> Expected:
     """The sum of the samples' shares, with room for another draw of it."""
     standard_error = (2 * len(shares) * shares.var()).sqrt()  # Of the difference between two draws.
-    margin = (0.05 + 1 / len(shares)) * shares.sum()  # A small batch can underestimate its own spread.
-    return Expected(shares.sum(), float(5 * standard_error + margin))
+    margin = 0.05 + 1 / len(shares)  # A small batch can underestimate its own spread.
+    return Expected(shares.sum(), float(5 * standard_error / shares.sum()) + margin)
 
 
 def _residual(logits: Tensor, labels: Tensor) -> Tensor:
