@@ -1,5 +1,23 @@
 """Per-sample gradients and curvature from one backward pass."""
 
+from curvext import extensions
+from curvext._engine.context import extract
+from curvext._engine.explanation import explain
+from curvext._engine.hooks import disable, extend, unextend
 from curvext._errors import SlowPathWarning, UnsupportedError
+from curvext._layers.user import register_rule
 
-__all__ = ["SlowPathWarning", "UnsupportedError"]
+backpack = extract
+
+__all__ = [
+    "SlowPathWarning",
+    "UnsupportedError",
+    "backpack",
+    "disable",
+    "explain",
+    "extend",
+    "extensions",
+    "extract",
+    "register_rule",
+    "unextend",
+]

@@ -9,6 +9,10 @@ class UnsupportedError(RuntimeError):
     """The quantity is not defined for this graph, or cannot be had. The message gives cause and remedy."""
 
 
+class InputError(UnsupportedError, ValueError):
+    """A refusal whose cause is a shape or an index that the caller gave."""
+
+
 class SlowPathWarning(UserWarning):
     """No rule covers a parameter. Its result is exact, but comes from the slower general path."""
 

@@ -1,0 +1,60 @@
+"""Turning the cotangents of one pass into one form per parameter, each as soon as it is complete."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from curvext._engine.plan import Plan, Use
+from curvext._forms.base import Form
+from curvext._forms.joined import join
+from curvext._graph.ops import Edge, Op
+from curvext._graph.sweep import Cotangents
+from curvext._layers.general import masked, through_shared
+
+
+class Collector:
+    """`finish(index, form)` is called once for each parameter with a use. A form of None is zero."""
+
+    def __init__(self, plan: Plan, columns: int, finish: Callable[[int, Form | None], None]) -> None:
+        self.plan, self.columns, self.finish = plan, columns, finish
+        self._awaited = dict(plan.arrivals)
+        self._arrived: dict[Edge, list[Form]] = defaultdict(list)
+        self._need_nodes: list[Edge] = []
+
+    def visit(self, op: Op, cotangents: Cotangents) -> None:
+        for use in self.plan.uses.get(op, ()):
+            self._deliver(use.edge, self._form(use, cotangents))
+        while self._need_nodes:  # What has to wait must not depend on nodes that will be freed meanwhile.
+            if forms := self._arrived.get(self._need_nodes.pop()):
+                forms[:] = [form.settled() for form in forms]
+
+    def _form(self, use: Use, cotangents: Cotangents) -> Form | None:
+        op = use.op
+        if all(cotangent is None for cotangent in cotangents):
+            if not use.edge.op.reach & self.plan.reused:
+                return None
+            # The uses of one parameter are joined into the same structure in every sweep.
+            cotangents = [
+                torch.zeros(self.columns, *s, dtype=t, device=op.device) for s, t in zip(op.shapes, op.dtypes)
+            ]
+        if use.rule and use.rows and (cotangent := cotangents[0]) is not None:
+            return use.rule.form(op, use.slot, cotangent.reshape(self.columns, *use.rule.view(op)), use.rows)
+        return masked(op, use.slot, cotangents, [self.plan.layout.owners.get(e) for e in op.outputs], self.plan.n)
+
+    def _deliver(self, edge: Edge, form: Form | None) -> None:
+        pending = [(edge, form)]
+        while pending:
+            edge, form = pending.pop()
+            op = edge.op
+            if form:
+                self._arrived[edge].append(form)
+                self._need_nodes += [edge] if form.calls_nodes else []
+            self._awaited[op] -= 1
+            if self._awaited[op]:
+                continue
+            forms = [join(parts) if (parts := self._arrived.pop(output, None)) else None for output in op.outputs]
+            if op in self.plan.graph.leaves:
+                self.finish(self.plan.graph.leaves[op], forms[0])
+            for slot in self.plan.onward.get(op, ()):
+                pending.append((op.input(slot), through_shared(op, slot, forms) if any(forms) else None))

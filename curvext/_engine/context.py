@@ -1,0 +1,126 @@
+"""`extract`: a torch function mode that takes over the backward passes started inside it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.overrides import TorchFunctionMode
+
+from curvext._engine.explanation import Explanation
+from curvext._engine.gradient_pass import BackwardCall
+from curvext._engine.graph import Graph
+from curvext._engine.plan import Plan
+from curvext._engine.recording import leave_mode
+from curvext._engine.results import remove_results
+from curvext._engine.run import Extension, Run
+from curvext._errors import UnsupportedError
+
+# What each way to start a backward pass calls its roots and their cotangents.
+_ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
+    Tensor.backward: ("self", "gradient"),
+    torch.autograd.backward: ("tensors", "grad_tensors"),
+    torch.autograd.grad: ("outputs", "grad_outputs"),
+}
+_SIGNATURES = {func: inspect.signature(func) for func in _ENTRY_POINTS}
+
+
+class extract(TorchFunctionMode):  # noqa: N801
+    """A context in which each backward pass also computes the extensions.
+
+    Each leaves its result on every trainable parameter of the extended model, under its `savefield`.
+
+    Args:
+        *extensions: Instances from `curvext.extensions`. They share what work they can.
+        extension_hook: Called with each module once the results of its parameters are final. Deleting a
+            result there frees it before the next layer's is made.
+        debug: Print how each parameter is handled, as `explain` does.
+        retain_graph: Keep the graph after the pass, as `backward(retain_graph=True)` does.
+        allow_coupling: Accept a model that mixes its samples. A sample's gradient is then its share of the
+            gradient at each layer.
+    """
+
+    def __init__(
+        self,
+        *extensions: Extension,
+        extension_hook: Callable[[nn.Module], None] | None = None,
+        debug: bool = False,
+        retain_graph: bool = False,
+        allow_coupling: bool = False,
+    ) -> None:
+        super().__init__()
+        require_extensions(extensions)
+        if extension_hook is not None and not callable(extension_hook):
+            raise TypeError(f"extension_hook must be a function of a module, not {extension_hook!r}.")
+        self._extensions, self._hook, self._debug = extensions, extension_hook, debug
+        self._retain_graph, self._allow_coupling = retain_graph, allow_coupling
+
+    def __enter__(self) -> Self:
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        leave_mode(self)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or torch._C._are_functorch_transforms_active():
+            return func(*args, **kwargs)
+        call = self._parse(func, _SIGNATURES[func].bind(*args, **kwargs).arguments)
+        if call is None:
+            return func(*args, **kwargs)
+        wanted = None if call.inputs is None else [t for t in map(_as_tensor, call.inputs) if t is not None]
+        graph = Graph(call.roots, wanted)
+        if not graph.parameters and (graph.calls or wanted is not None and not _any_parameter(wanted)):
+            for parameter in graph.all_parameters:
+                remove_results(parameter, (extension.savefield for extension in self._extensions))
+            return call(call.inputs)
+        plan = Plan(graph, self._allow_coupling)
+        if self._debug:
+            print(Explanation(plan))
+        return Run(plan, call, self._hook).execute(self._extensions)
+
+    def _parse(self, func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
+        """Return the call in one form, or None for one that is left to torch."""
+        roots, cotangents = (_as_tuple(arguments.get(name)) for name in _ENTRY_POINTS[func])
+        inputs, options = _as_tuple(arguments.get("inputs")), None
+        if not roots or not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
+            return None
+        if func is torch.autograd.grad:
+            if not _any_parameter([_as_tensor(target) for target in inputs or ()]):
+                return None  # A derivative with respect to the input is part of a forward pass.
+            if arguments.get("is_grads_batched"):
+                raise UnsupportedError("extract() takes one gradient per pass. Loop instead of is_grads_batched=True.")
+            options = {name: arguments[name] for name in ("allow_unused", "materialize_grads") if name in arguments}
+        filled = torch.autograd._make_grads(roots, cotangents or (None,) * len(roots), is_grads_batched=False)
+        create_graph = bool(arguments.get("create_graph"))
+        retain_graph = create_graph if arguments.get("retain_graph") is None else arguments["retain_graph"]
+        return BackwardCall(roots, filled, inputs, retain_graph or self._retain_graph, create_graph, options)  # type: ignore[arg-type]
+
+
+def require_extensions(extensions: tuple) -> None:
+    for extension in extensions:
+        if isinstance(extension, type) and issubclass(extension, Extension):
+            raise TypeError(f"Pass an instance, {extension.__name__}(), not the class.")
+        if not isinstance(extension, Extension):
+            raise TypeError(f"Expected extensions from curvext.extensions, each as an argument, not {extension!r}.")
+    savefields = [extension.savefield for extension in extensions]
+    if twice := {name for name in savefields if savefields.count(name) > 1}:
+        raise ValueError(f"Two extensions would both write '{twice.pop()}'. Run a backward pass for each.")
+
+
+def _as_tuple(value: Any) -> tuple | None:
+    if value is None:
+        return None
+    if isinstance(value, Tensor | GradientEdge):
+        return (value,)
+    return tuple(value.values() if isinstance(value, Mapping) else value)
+
+
+def _as_tensor(target: Tensor | GradientEdge) -> Tensor | None:
+    return target if isinstance(target, Tensor) else getattr(target.node, "variable", None)
+
+
+def _any_parameter(tensors: list) -> bool:
+    return any(isinstance(tensor, nn.Parameter) for tensor in tensors)

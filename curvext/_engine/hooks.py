@@ -1,0 +1,182 @@
+"""`extend`, and the two hooks that it adds to every module.
+
+Pickled models name `Extended`, `before_forward` and `after_forward` by this module's path, so those must stay here.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+from torch.utils.hooks import RemovableHandle
+
+from curvext._engine.recording import Recorder, Scored, leave_mode, note, tensors_in
+from curvext._engine.results import remove_all_results
+from curvext._graph.ops import next_sequence_number
+from curvext._layers.user import tap
+
+M = TypeVar("M", bound=nn.Module)
+_MARK = "_curvext"
+_models: weakref.WeakSet["Extended"] = weakref.WeakSet()  # Lets a part that is called alone find its whole.
+
+
+class Extended:
+    """The mark on an extended module. `model` is the module itself if it was the one given to `extend`."""
+
+    def __init__(self, model: nn.Module | None, batch_dim: int, handles: list[RemovableHandle]) -> None:
+        self.model = None if model is None else weakref.ref(model)
+        self.batch_dim, self.handles = batch_dim, handles
+        if model is not None:
+            _models.add(self)
+
+    def __reduce__(self) -> tuple:
+        return Extended, (self.model and self.model(), self.batch_dim, self.handles)
+
+
+class _State(threading.local):
+    recorder: Recorder | None = None
+    disabled = False
+
+
+_state = _State()
+
+
+def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch_dim: int = 0) -> M:
+    """Prepare a model or a loss for `extract`, in place, and return it. Doing so twice changes nothing.
+
+    Args:
+        module: Any module. Extending the loss is optional.
+        debug: Print the name of each module that is extended.
+        use_converter: Has no effect, since no model needs converting. It lets BackPACK scripts run.
+        batch_dim: The axis of the model's first tensor argument that counts the samples.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"extend takes an nn.Module, not {type(module).__name__}. A loss function needs no extending.")
+    if not isinstance(batch_dim, int):
+        raise TypeError(f"batch_dim must be an integer, not {batch_dim!r}.")
+    for name, part in module.named_modules():
+        if part is not module and isinstance(part, torch.jit.ScriptModule):  # It takes no hooks, and needs none.
+            continue
+        mark = vars(part).get(_MARK)
+        handles = mark.handles if mark else _add_hooks(part)
+        is_model = part is module and (mark is None or mark.model is not None)
+        vars(part)[_MARK] = Extended(part if is_model else None, batch_dim, handles)
+        if debug:
+            print(f"Extended {name or 'the root'}: {type(part).__name__}")
+    return module
+
+
+def _add_hooks(module: nn.Module) -> list[RemovableHandle]:
+    return [
+        module.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True),
+        module.register_forward_hook(after_forward, with_kwargs=True, always_call=True),
+    ]
+
+
+def unextend(module: M) -> M:
+    """Remove the hooks and every result from a module, in place, and return it."""
+    for part in module.modules():
+        _remove_hooks(part)
+    for parameter in module.parameters():
+        remove_all_results(parameter)
+    return module
+
+
+def _remove_hooks(module: nn.Module) -> None:
+    if mark := vars(module).pop(_MARK, None):
+        for handle in mark.handles:
+            handle.remove()
+
+
+@contextmanager
+def disable() -> Iterator[None]:
+    """Keep extended modules from recording anything, in this thread. They run exactly as plain ones do."""
+    with _recording(False):
+        yield
+
+
+@contextmanager
+def _recording(enabled: bool) -> Iterator[None]:
+    before, _state.disabled = _state.disabled, not enabled
+    try:
+        yield
+    finally:
+        _state.disabled = before
+
+
+@contextmanager
+def extended(model: nn.Module) -> Iterator[None]:
+    """Record the model's forward passes for a while, whether or not it is extended."""
+    plain = [] if _MARK in vars(model) else [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    plain = [part for part in plain if _MARK not in vars(part)]
+    for part in plain:
+        vars(part)[_MARK] = Extended(part if part is model else None, 0, _add_hooks(part))
+    try:
+        with _recording(True):
+            yield
+    finally:
+        for part in plain:
+            _remove_hooks(part)
+
+
+def whole_model(root: nn.Module) -> nn.Module:
+    """Return the extended model that a called module is part of."""
+    mark = vars(root).get(_MARK)
+    if mark is None or mark.model:
+        return root
+    models = (model for other in list(_models) if other.model and (model := other.model()) is not None)
+    return next((model for model in models if any(part is root for part in model.modules())), root)
+
+
+def _steps_aside() -> bool:
+    return torch.compiler.is_compiling() or _state.disabled or torch._C._are_functorch_transforms_active()
+
+
+def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
+    if _steps_aside():
+        return
+    recorder = _state.recorder
+    if recorder and not recorder.is_running():
+        leave_mode(recorder)
+        recorder = _state.recorder = None
+    if recorder is None:
+        if not torch.is_grad_enabled() or isinstance(module, _Loss):
+            return
+        recorder = _state.recorder = Recorder(module, vars(module)[_MARK].batch_dim, (args, kwargs), sys._getframe(1))
+        recorder.__enter__()
+    recorder.open.append((module, next_sequence_number()))
+
+
+def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> Any:
+    if _steps_aside():
+        return None
+    recorder = _state.recorder
+    if isinstance(module, _Loss):
+        _note_loss((args, kwargs), output)
+    if not recorder or not recorder.open or recorder.open[-1][0] is not module:
+        return None
+    start = recorder.open.pop()[1]
+    if is_root := not recorder.open:
+        leave_mode(recorder)
+        _state.recorder = None
+    output = tap(module, args, output, start)
+    recorder.call.spans.append((range(start, next_sequence_number()), module))
+    if is_root and _is_custom_loss(module, output):
+        _note_loss((args, kwargs), output)
+    elif is_root:
+        recorder.note_outputs(output, start)
+    return output
+
+
+def _is_custom_loss(module: nn.Module, output: Any) -> bool:
+    return isinstance(output, Tensor) and output.ndim == 0 and next(module.parameters(), None) is None
+
+
+def _note_loss(arguments: tuple, output: Any) -> None:
+    if isinstance(output, Tensor) and output.grad_fn is not None:
+        note(output.grad_fn, Scored([tensor.grad_fn for tensor in tensors_in(arguments) if tensor.grad_fn is not None]))

@@ -1,0 +1,120 @@
+"""What every form can do, and the forms that have no structure to exploit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from math import prod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+
+
+class Form:
+    """Stands for a tensor `[V, N, *shape]`: a gradient for each of V columns and N samples.
+
+    A subclass need only produce blocks of it. A shortcut returns None where blocks are the best way.
+    """
+
+    calls_nodes = 0  # How many autograd nodes deep its blocks are computed. Those must not be freed meanwhile.
+
+    def __init__(self, columns: int, n: int, shape: Sequence[int], device: torch.device) -> None:
+        self.columns, self.n, self.shape, self.device = columns, n, tuple(shape), device
+        self.footprint = prod(shape)  # Elements touched for one column of one sample.
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        """Return `[v, n, *shape]`, with any strides. It is valid until `scratch` is next used."""
+        raise NotImplementedError
+
+    def blocks(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
+        most = chunk_size(self.device) // max(self.footprint, 1)
+        for columns in spans(self.columns, most):
+            for samples in spans(self.n, most // (columns.stop - columns.start)):
+                yield columns, samples, self.block(columns, samples, scratch)
+
+    def dense(self) -> Tensor:
+        return self.block(slice(0, self.columns), slice(0, self.n), Scratch())
+
+    def settled(self) -> "Form":
+        """Return an equal form that no longer needs the graph."""
+        return Dense(self.dense()) if self.calls_nodes else self
+
+    def mapped(self, shape: Sequence[int], function: Callable[[Tensor], Tensor]) -> "Form":
+        """Return the form whose blocks are a function of this one's."""
+        return Lazy(self, shape, lambda *span: function(self.block(*span)), self.calls_nodes)
+
+    def reshaped(self, shape: Sequence[int]) -> Self:
+        form = copy(self)
+        form.shape = tuple(shape)
+        return form
+
+    def transposed(self) -> "Form":
+        """For a matrix: swap its two axes."""
+        return self.mapped(self.shape[::-1], lambda block: block.mT)
+
+    def picked(self, samples: Sequence[int]) -> "Form":
+        """Return the form of some samples, in the given order."""
+
+        def block(columns: slice, span: slice, scratch: Scratch) -> Tensor:
+            return torch.cat([self.block(columns, slice(i, i + 1), Scratch()) for i in samples[span]], 1)
+
+        form = Lazy(self, self.shape, block, self.calls_nodes)
+        form.n = len(samples)
+        return form
+
+    def add_to(self, block: Tensor, columns: slice, samples: slice) -> Tensor:
+        """Return a block plus this form's, writing over the former if that is quicker."""
+        return block + self.block(columns, samples, Scratch())
+
+    def write(self, out: Tensor) -> bool:
+        """Fill the contiguous `[V, N, *shape]` directly and return True, if there is a way."""
+        return False
+
+    def squared(self) -> "Form | None":
+        """Return the one-column form of Σᵥ g²."""
+        return None
+
+    # The remaining shortcuts are for forms of one column.
+
+    def total(self, weights: Tensor | None = None) -> Tensor | None:
+        """Return Σₙ wₙ gₙ."""
+        return None
+
+    def norms(self) -> Tensor | None:
+        """Return ‖gₙ‖², `[N]`."""
+        return None
+
+    def dots(self) -> Tensor | None:
+        """Return gₙ·gₘ, `[N, N]`."""
+        return None
+
+
+class Dense(Form):
+    """The gradients themselves: those of biases and scales are no larger than any factors."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__(values.shape[0], values.shape[1], values.shape[2:], values.device)
+        self.values = at_least_float32(values)
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        block = self.values[columns, samples]
+        return block.reshape(*block.shape[:2], *self.shape)
+
+    def picked(self, samples: Sequence[int]) -> Form:
+        return Dense(self.dense()[:, list(samples)])
+
+
+class Lazy(Form):
+    """Blocks that a function computes on demand, for as many columns and samples as `like` has."""
+
+    def __init__(
+        self, like: Form, shape: Sequence[int], compute: Callable[[slice, slice, Scratch], Tensor], calls_nodes: int = 0
+    ) -> None:
+        super().__init__(like.columns, like.n, shape, like.device)
+        self.footprint = max(self.footprint, like.footprint)
+        self._compute, self.calls_nodes = compute, calls_nodes
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        block = at_least_float32(self._compute(columns, samples, scratch))
+        return block.reshape(*block.shape[:2], *self.shape)

@@ -1,0 +1,83 @@
+"""Gradients of a convolution's kernel: outer products of a map's pixels with an image's patches."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Form
+from curvext._forms.outer import Factored
+from curvext._forms.patches import Geometry, Patches
+from curvext._forms.sides import Pixels, Side
+from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+
+
+class Convolution(Factored):
+    """From maps `[V, N, frames, O, *output]` and images `[V, N, frames, C, *size]`.
+
+    The cotangents are the maps, and the images have one column for all. A transposed convolution
+    is the reverse.
+    """
+
+    def __init__(self, maps: Tensor, images: Tensor, geometry: Geometry, rows: int, transposed: bool) -> None:
+        self.maps, self.images, self.geometry = at_least_float32(maps), at_least_float32(images), geometry
+        self.rows, self.inputs_first = rows, transposed
+        self.kernel = (maps.shape[3], images.shape[3] // geometry.groups, *geometry.kernel)
+        super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
+        self._frames, self._pixels = maps.shape[2], prod(geometry.output)
+        if not self._prefers_samples_as_groups():
+            patches = self._frames * self._pixels * images.shape[3] * prod(geometry.kernel)
+            self.footprint = max(self.footprint, patches)
+        else:
+            self.footprint = max(self.footprint, prod(maps.shape[2:]), prod(images.shape[2:]))
+
+    def sides(self) -> tuple[Side, Side]:
+        pixels, patches = Pixels(self.maps), Patches(self.images, self.geometry)
+        return (patches, pixels) if self.inputs_first else (pixels, patches)
+
+    def picked(self, samples: Sequence[int]) -> Form:
+        maps, images = self.maps[:, list(samples)], self.images[:, list(samples)]
+        return Convolution(maps, images, self.geometry, self.rows, self.inputs_first).reshaped(self.shape)
+
+    def _prefers_samples_as_groups(self) -> bool:
+        """Patches cost a copy per tap, which only a product with many output channels or few pixels repays."""
+        out_channels, in_channels = self.kernel[0] // self.geometry.groups, self.kernel[1]
+        depthwise = self.geometry.groups > 1 and in_channels == 1
+        return depthwise or (in_channels % 8 == 0 and self._pixels >= 4 * out_channels and prod(self.kernel[2:]) > 1)
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        maps, images = (side[columns if len(side) > 1 else slice(1), samples] for side in (self.maps, self.images))
+        leading = max(len(maps), len(images)), maps.shape[1]
+        if self._prefers_samples_as_groups():
+            maps, images = (
+                side.expand(*leading, *side.shape[2:]).movedim(2, 0).flatten(1, 3) for side in (maps, images)
+            )
+            return self._kernel_gradient(maps, images, copies=prod(leading)).reshape(*leading, *self.shape)
+        geometry = self.geometry
+        patches = geometry.patches(images.flatten(0, 2), self._frames, scratch).unflatten(0, images.shape[:2])
+        maps = maps.movedim(2, 3).flatten(3).unflatten(2, (geometry.groups, -1))
+        out = scratch.take("block", (*leading, *maps.shape[2:4], patches.shape[-1]), maps)
+        block = torch.matmul(maps, patches, out=out)
+        if geometry.prefers_channels_last(self.images.shape[3]):
+            block = block.view(*leading, self.kernel[0], *geometry.kernel, self.kernel[1]).movedim(-1, 3)
+        return block.reshape(*leading, *self.shape)
+
+    def total(self, weights: Tensor | None = None) -> Tensor:
+        maps, images = self.maps[0], self.images[0]
+        if weights is None:
+            return self._kernel_gradient(maps.flatten(0, 1), images.flatten(0, 1)).reshape(self.shape)
+        weights, total = weights.to(maps).view(-1, *[1] * (maps.ndim - 1)), maps.new_zeros(self.kernel)
+        for i in spans(self.n, 4 * chunk_size(self.device) // maps[0].numel()):
+            total += self._kernel_gradient((maps[i] * weights[i]).flatten(0, 1), images[i].flatten(0, 1))
+        return total.view(self.shape)
+
+    def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:
+        """Return the ordinary gradient of `copies` such convolutions, side by side along the channels."""
+        _, stride, padding, dilation, groups, output = self.geometry
+        # A transposed convolution's output padding can leave pixels that no patch reaches.
+        for axis, (k, s, p, d, count) in enumerate(zip(self.geometry.kernel, stride, padding, dilation, output), 2):
+            images = images.narrow(axis, 0, min(images.shape[axis], count * s + (k - 1) * d - 2 * p))
+        shape_only = maps.new_empty(copies * self.kernel[0], *self.kernel[1:])
+        options = stride, padding, dilation, False, [0] * len(stride), copies * groups
+        return torch.ops.aten.convolution_backward(maps, images, shape_only, None, *options, (False, True, False))[1]

@@ -1,0 +1,83 @@
+"""Gradients of a parameter with several uses. The uses are added up before anything is squared."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form
+from curvext._forms.indexed import Indexed
+from curvext._forms.outer import Outer
+from curvext._memory import Scratch
+
+
+class Sum(Form):
+    """Uses whose forms cannot be joined into one."""
+
+    def __init__(self, parts: Sequence[Form]) -> None:
+        first = parts[0]
+        super().__init__(first.columns, first.n, first.shape, first.device)
+        self.parts = parts
+        self.footprint = max(part.footprint for part in parts)
+        self.calls_nodes = max(part.calls_nodes for part in parts)
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        first, *others = self.parts
+        block = first.block(columns, samples, scratch)
+        if not isinstance(first, Outer | Indexed):  # It may be a view of something that must stay as it is.
+            block = block.clone()
+        return reduce(lambda block, part: part.add_to(block, columns, samples), others, block)
+
+    def reshaped(self, shape: Sequence[int]) -> "Sum":
+        return Sum([part.reshaped(shape) for part in self.parts])
+
+    def transposed(self) -> Form:
+        return Sum([part.transposed() for part in self.parts])
+
+    def picked(self, samples: Sequence[int]) -> Form:
+        return Sum([part.picked(samples) for part in self.parts])
+
+    def total(self, weights: Tensor | None = None) -> Tensor | None:
+        if not all(isinstance(part, Outer | Indexed) for part in self.parts):
+            return None
+        return reduce(Tensor.add_, (part.total(weights) for part in self.parts))  # type: ignore[arg-type,misc]
+
+    def norms(self) -> Tensor | None:
+        match self.parts:
+            case [Outer() as head, Indexed() as table] if head.matrix == table.matrix:
+                if (norms := head.norms()) is not None:
+                    return (norms + table.norms() + 2 * table.inner(head)).clamp(min=0)
+        return None
+
+
+def join(forms: Sequence[Form]) -> Form:
+    """Return the form of the sum. Like forms are joined along their positions, so they keep their shortcuts."""
+    if len(forms) == 1:
+        return forms[0]
+    alike = defaultdict(list)
+    for form in forms:
+        for part in form.parts if isinstance(form, Sum) else [form]:
+            alike[_likeness(part)].append(part)
+    parts = sorted(map(_join_alike, alike.values()), key=lambda part: isinstance(part, Indexed))
+    return parts[0] if len(parts) == 1 else Sum(parts)
+
+
+def _likeness(form: Form) -> Hashable:
+    if isinstance(form, Outer | Indexed):
+        return type(form), form.matrix, form.inputs_first
+    return Dense if isinstance(form, Dense) else form
+
+
+def _join_alike(forms: list) -> Form:
+    first = forms[0]
+    if len(forms) == 1:
+        return first
+    if isinstance(first, Dense):
+        return Dense(reduce(torch.add, (form.dense() for form in forms)))
+    fields = ("inputs",) if isinstance(first, Outer) else ("ids", "counted")
+    inputs = [torch.cat([getattr(form, field) for form in forms], 1) for field in fields]
+    joined = first.like(torch.cat([form.outputs for form in forms], 2), *inputs)
+    joined.rows = sum(form.rows for form in forms)
+    return joined

@@ -1,0 +1,95 @@
+"""Gradients that are sums of outer products over positions: gₙ = Σₜ sₙₜ aₙₜᵀ."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Form
+from curvext._forms.sides import Side, Vectors
+from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+
+
+class Factored(Form):
+    """A form whose gradients, read as matrices, are sums of outer products of a cotangent and an input."""
+
+    inputs_first: bool  # Whether the input indexes the rows of that matrix.
+    rows: int  # Positions over all samples, padding apart.
+
+    def sides(self) -> tuple[Side, Side]:
+        """Return the cotangents and the inputs."""
+        raise NotImplementedError
+
+
+class Outer(Factored):
+    """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
+
+    def __init__(self, outputs: Tensor, inputs: Tensor, rows: int, inputs_first: bool = False) -> None:
+        dtype = torch.promote_types(outputs.dtype, inputs.dtype)
+        self.outputs, self.inputs = at_least_float32(outputs.to(dtype)), at_least_float32(inputs.to(dtype))
+        self.rows, self.inputs_first, self.positions = rows, inputs_first, inputs.shape[1]
+        self.matrix = tuple(side.shape[-1] for side in self.ordered(outputs, inputs))
+        super().__init__(len(outputs), len(inputs), self.matrix, outputs.device)
+
+    def ordered(self, outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (inputs, outputs) if self.inputs_first else (outputs, inputs)
+
+    def like(self, outputs: Tensor, inputs: Tensor) -> "Outer":
+        return Outer(outputs, inputs, self.rows, self.inputs_first).reshaped(self.shape)
+
+    def sides(self) -> tuple[Side, Side]:
+        return Vectors(self.outputs), Vectors(self.inputs)
+
+    def transposed(self) -> Form:
+        if self.shape != self.matrix:
+            return super().transposed()
+        return Outer(self.outputs, self.inputs, self.rows, not self.inputs_first)
+
+    def picked(self, samples: Sequence[int]) -> Form:
+        return self.like(self.outputs[:, list(samples)], self.inputs[list(samples)])
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        outputs, inputs = self.outputs[columns, samples], self.inputs[samples]
+        out = scratch.take("block", (*outputs.shape[:2], *self.matrix), outputs)
+        return self._multiply(outputs, inputs, out).view(*outputs.shape[:2], *self.shape)
+
+    def write(self, out: Tensor) -> bool:
+        if self.positions > 1 or out.dtype != self.outputs.dtype or torch.is_grad_enabled():
+            return False
+        self._multiply(self.outputs, self.inputs, out.view(self.columns, self.n, *self.matrix))
+        return True
+
+    def _multiply(self, outputs: Tensor, inputs: Tensor, out: Tensor | None) -> Tensor:
+        left, right = self.ordered(outputs, inputs[None])
+        return (torch.mul if self.positions == 1 else torch.matmul)(left.mT, right, out=out)
+
+    def total(self, weights: Tensor | None = None) -> Tensor:
+        left, right = self.ordered(self.outputs[0], self.inputs)
+        if weights is not None:
+            weights = weights.to(left)[:, None, None]
+            left, right = (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
+        return (left.flatten(0, 1).T @ right.flatten(0, 1)).view(self.shape)
+
+    def norms(self) -> Tensor | None:
+        outputs, inputs = self.outputs[0], self.inputs
+        if self.positions == 1:
+            return (torch.linalg.vecdot(outputs, outputs) * torch.linalg.vecdot(inputs, inputs))[:, 0]
+        # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
+        if 2 * self.positions * sum(self.matrix) > self.footprint:
+            return None
+        chunks = spans(self.n, chunk_size(self.device) // self.positions**2)
+        norms = [((outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)).sum((1, 2)) for i in chunks]
+        return torch.cat(norms).clamp(min=0)
+
+    def dots(self) -> Tensor | None:
+        n, positions = self.n, self.positions
+        if positions > 1 and n * positions**2 * sum(self.matrix) > (n + positions) * self.footprint:
+            return None
+        outputs, inputs = self.outputs.flatten(0, 2), self.inputs.flatten(0, 1)
+
+        def dots_of(samples: slice) -> Tensor:
+            rows = slice(samples.start * positions, samples.stop * positions)
+            products = (outputs[rows] @ outputs.T) * (inputs[rows] @ inputs.T)
+            return products.view(-1, positions, n, positions).sum((1, 3))
+
+        return torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])

@@ -1,0 +1,230 @@
+"""Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Form
+from curvext._forms.outer import Outer
+from curvext._forms.tally import Place, Reduction, Tally
+from curvext._memory import Scratch, allocate, chunk_size, spans
+
+_LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
+
+
+def _one_by_one(block: Tensor) -> bool:
+    return block.is_cpu and prod(block.shape[2:]) >= _LARGE
+
+
+def _as_rows(block: Tensor) -> Tensor:
+    """Flatten `[1, n, *shape]` to `[n, -1]` in the order of memory, for statistics that ignore the order."""
+    order = sorted(range(2, block.ndim), key=block.stride, reverse=True)
+    return block.permute(0, 1, *order).reshape(block.shape[1], prod(block.shape[2:]))
+
+
+class Total(Reduction):
+    """Σₙ gₙ."""
+
+    rides_along = True
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.total()
+        return self.value is not None
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        if not _one_by_one(block):
+            return self.accumulate(block.sum((0, 1)))
+        for gradient in block[0]:
+            self.accumulate(gradient.clone() if self.value is None else gradient)
+        return None
+
+
+class Norms(Reduction):
+    """‖gₙ‖²."""
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n,)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.norms()
+        return self.value is not None
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        rows = _as_rows(block)
+        self.value = self.zeros(self.n) if self.value is None else self.value
+        self.value[samples] = torch.stack([g.dot(g) for g in rows]) if _one_by_one(block) else rows.square().sum(1)
+
+
+class Dots(Reduction):
+    """gₙ·gₘ."""
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n, self.n)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.dots()
+        if self.value is None:
+            self.value = self._by_tiles(form)
+        return True
+
+    def _by_tiles(self, form: Form) -> Tensor:
+        """Hold two tiles of samples at a time, so that memory does not grow with the batch."""
+        dots, other_scratch = self.zeros(self.n, self.n), Scratch()
+        tiles = list(spans(self.n, 16 * chunk_size(self.device) // max(form.footprint, 1)))
+        for i, tile in enumerate(tiles):
+            held = form.block(slice(0, 1), tile, self.scratch).reshape(tile.stop - tile.start, -1)
+            dots[tile, tile] = held @ held.T
+            for other in tiles[i + 1 :]:
+                products = held @ form.block(slice(0, 1), other, other_scratch).reshape(-1, held.shape[1]).T
+                dots[tile, other], dots[other, tile] = products, products.T
+        return dots
+
+
+class _SumOverColumns(Reduction):
+    """Without positions, squares factor as Σᵥ (s aᵀ)² = (Σᵥ s²)(a²)ᵀ, so all columns share one product."""
+
+    pending: Outer | None = None
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        if isinstance(form, Outer) and form.positions == 1:
+            outputs = form.outputs.square().sum(0, keepdim=True)
+            if self.pending is None:
+                self.pending = form.like(outputs if place.sign > 0 else -outputs, form.inputs)
+            else:
+                self.pending.outputs.add_(outputs, alpha=place.sign)
+            return True
+        if (squared := form.squared()) is not None:
+            self.accumulate(self.evaluate(squared), place.sign)
+        return squared is not None
+
+    def evaluate(self, squared: Form) -> Tensor:
+        raise NotImplementedError
+
+    def result(self) -> Tensor:
+        if (pending := self.pending) is not None:
+            self.pending = None
+            self.accumulate(self.evaluate(pending.like(pending.outputs, pending.inputs.square())))
+        return super().result()
+
+
+class Squares(_SumOverColumns):
+    """Σᵥₙ g²."""
+
+    def evaluate(self, squared: Form) -> Tensor:
+        total = squared.total()
+        assert total is not None
+        return total
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        if not _one_by_one(block):
+            return self.accumulate(block.square().sum((0, 1)), place.sign)
+        for gradient in block.flatten(0, 1):
+            if self.value is None:
+                self.accumulate(gradient.square(), place.sign)
+            else:
+                self.value.addcmul_(gradient, gradient, value=place.sign)
+        return None
+
+
+class SampleSquares(_SumOverColumns):
+    """Σᵥ g², for each sample."""
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n, *self.shape)
+
+    def evaluate(self, squared: Form) -> Tensor:
+        out = allocate((1, *self.result_shape), self.dtype, self.device)
+        return (out if squared.write(out) else squared.dense())[0]
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        if self.value is None:
+            self.value = allocate(self.result_shape, self.dtype, self.device).zero_()
+        if len(block) == 1:
+            self.value[samples].addcmul_(block[0], block[0], value=place.sign)
+        else:
+            self.value[samples].add_(block.square().sum(0), alpha=place.sign)
+
+
+class Stack(Reduction):
+    """g itself, `[V, N, *shape]`, for all samples or for some."""
+
+    def __init__(self, tally: Tally, columns: int, samples: Sequence[int] | None) -> None:
+        super().__init__(tally)
+        self.samples, self.written = samples, np.zeros(columns, bool)
+        self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
+
+    def _claim(self, start: int, stop: int) -> Tensor:
+        if self.value is None:
+            self.value = allocate(self.result_shape, self.dtype, self.device)
+        self.written[start:stop] = True
+        return self.value[start:stop]
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        if self.samples is not None and not self.samples:
+            return True
+        picked = form if self.samples is None else form.picked(self.samples)
+        if picked.write(self._claim(place.offset, place.offset + form.columns)):
+            return True
+        for columns, samples, block in () if picked is form else picked.blocks(self.scratch):
+            self.absorb(block, columns, samples, place)
+        return picked is not form
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        self._claim(place.offset + columns.start, place.offset + columns.stop)[:, samples] = block
+
+    def result(self) -> Tensor:
+        if self.value is not None and not self.written.all():
+            self.value[np.flatnonzero(~self.written)] = 0
+        return super().result()
+
+
+class Spread(Reduction):
+    """The variance of gₙ over n."""
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.squares, self.total = tally.need(Squares), tally.need(Total)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        return True
+
+    def after(self, form: Form) -> None:
+        if self.n == 1 or not prod(self.shape):
+            return
+        squares, total = self.squares.result(), self.total.result()
+        spread = torch.addcmul(squares, total, total, value=-1 / self.n)
+        if not spread.is_cpu:  # Looking for lost digits would stall the device.
+            spread = spread.clamp(min=0)
+        elif torch.add(spread, squares, alpha=-(torch.finfo(self.dtype).eps ** 0.5)).min() < 0:
+            # Half the digits have cancelled somewhere, so pay for a second pass around the mean.
+            mean = total / self.n
+            spread = sum((block - mean).square().sum((0, 1)) for *_, block in form.blocks(self.scratch))  # type: ignore[assignment]
+        self.value = spread.div_(self.n)
+
+
+class Kept(Reduction):
+    """The form itself, for a sum whose weights are known only when all parameters are done."""
+
+    form: Form | None = None
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.form = form.settled()
+        return True
+
+    def result(self) -> "Kept":
+        return self
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        """Return Σₙ wₙ gₙ, and let go of the form."""
+        form, self.form, weights = self.form, None, weights.to(self.device)
+        if form is not None:
+            self.value = form.total(weights)
+            for _, samples, block in form.blocks(self.scratch) if self.value is None else ():
+                self.accumulate(torch.tensordot(weights[samples].to(block.dtype), block[0], 1))
+        return super().result()

@@ -1,0 +1,93 @@
+"""Gradients that can be differentiated again, or a refusal where torch would fail or be wrong."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from curvext._errors import UnsupportedError
+from curvext._graph import kinds
+from curvext._graph.ops import Node, Op, walk
+from curvext._graph.sweep import Cotangents, call_node
+from curvext._graph.transposes import weight_norm
+
+Target = Tensor | GradientEdge
+
+
+class NoSecondDerivative(UnsupportedError):
+    """An operation's derivative cannot itself be differentiated."""
+
+    def __init__(self, culprits: Iterable[Op]) -> None:
+        culprits = list(culprits)
+        if any(op.kind in kinds.ATTENTION for op in culprits):
+            remedy = "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        else:
+            remedy = "Write it with plain torch operations, or use the Gauss-Newton matrix, which needs none."
+        names = ", ".join(sorted({repr(op) for op in culprits})) or "an operation of the model"
+        super().__init__(f"Torch has no second derivative for {names}. {remedy}")
+
+
+def require_twice_differentiable(ops: Iterable[Op]) -> None:
+    """Refuse the operations that are known, or can be shown, to have no second derivative."""
+    if culprits := [op for op in ops if op.kind in kinds.ATTENTION or (op.in_python and _is_cut_off(op))]:
+        raise NoSecondDerivative(culprits)
+
+
+def _is_cut_off(op: Op) -> bool:
+    """Tell whether a hand-written backward detaches. Autograd would take that for a zero derivative."""
+    if op.kind in kinds.PASS_THROUGH:
+        return False
+    with torch.enable_grad():
+        cotangents = [
+            torch.ones(shape, dtype=dtype, device=op.device, requires_grad=dtype.is_floating_point or dtype.is_complex)
+            for shape, dtype in zip(op.shapes, op.dtypes)
+        ]
+        gradients = [g for g, edge in zip(call_node(op, cotangents), op.inputs) if edge and g is not None]
+    return any(type(g.grad_fn).__name__ in kinds.NO_DERIVATIVE or (not g.requires_grad and g.any()) for g in gradients)
+
+
+def differentiable_gradients(
+    ops: Sequence[Op], outputs: Sequence[Target], inputs: Sequence[Target], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """Return `autograd.grad` with a graph. `ops` holds at least what lies between outputs and inputs."""
+    with ExitStack() as hooks, torch.enable_grad():
+        for op in ops:
+            if op.kind == kinds.WEIGHT_NORM:
+                hooks.enter_context(op.node.register_hook(partial(_redo_weight_norm, op)))
+        return torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+
+
+def _redo_weight_norm(op: Op, gradients: Cotangents, cotangents: Cotangents) -> tuple[Tensor | None, ...] | None:
+    if (cotangent := cotangents[0]) is None:
+        return None
+    return tuple(None if g is None else weight_norm(op, slot, cotangent[None])[0] for slot, g in enumerate(gradients))
+
+
+def walk_gradients(gradients: Iterable[Tensor], known: dict[Node, Op]) -> list[Op]:
+    """Return the operations that differentiation added to the graph, refusing those without a derivative."""
+    _, added = walk((g for g in gradients if g.requires_grad), known)
+    if any(op.kind in kinds.NO_DERIVATIVE for op in added):
+        raise NoSecondDerivative([])
+    return added
+
+
+def vector_jacobian_product(
+    outputs: Sequence[Tensor | None], inputs: Sequence[Target], vectors: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """Return `autograd.grad` with the graph kept. A constant output adds nothing, and None is zero."""
+    pairs = [(y, v) for y, v in zip(outputs, vectors) if y is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    try:
+        return torch.autograd.grad(
+            [y for y, _ in pairs],
+            inputs,  # type: ignore[arg-type]
+            [v for _, v in pairs],
+            retain_graph=True,
+            allow_unused=True,
+        )
+    except NotImplementedError as error:
+        raise NoSecondDerivative([]) from error

@@ -1,0 +1,144 @@
+"""Sending cotangents through the graph, V columns at a time, without the autograd engine.
+
+Calling the nodes directly skips weight gradients, fires none of the user's hooks and frees nothing.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from curvext._errors import UnsupportedError
+from curvext._graph import kinds
+from curvext._graph.checkpoints import Reading
+from curvext._graph.ops import Edge, Op
+from curvext._graph.transposes import TRANSPOSES
+
+Cotangents = Sequence[Tensor | None]  # One per output of an operation, each `[V, *shape]`; None is zero.
+Bundle = dict[int, Tensor]
+Step = tuple[Op, Sequence[int]]  # An operation, and the slots to which it passes cotangents on.
+_MOST_COLUMNS_IN_A_LOOP = 4  # Past this, vmap's overhead pays.
+
+
+def sweep(
+    steps: Iterable[Step], cotangents: dict[Edge, Tensor], visit: Callable[[Op, Cotangents], None] | None = None
+) -> dict[Edge, Tensor]:
+    """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned."""
+    with Reading() as reading:
+        for op, slots in steps:
+            arrived = [cotangents.pop(edge, None) for edge in op.outputs]
+            if visit:
+                visit(op, arrived)
+            for slot, cotangent in zip(slots, pull(op, arrived, slots)):
+                if cotangent is not None:
+                    add_into(cotangents, op.input(slot), cotangent)
+            reading.release(op.checkpointed)
+    return cotangents
+
+
+def add_into(totals: dict[Any, Tensor], key: Any, value: Tensor) -> None:
+    totals[key] = totals[key] + value if key in totals else value
+
+
+def pull(op: Op, cotangents: Cotangents, slots: Sequence[int]) -> list[Tensor | None]:
+    """Return the cotangent `[V, *input]` of each slot."""
+    pulled = pull_unsummed(op, cotangents, slots)
+    return [None if value is None else _fit(value, op.input(slot)) for slot, value in zip(slots, pulled)]
+
+
+def pull_unsummed(op: Op, cotangents: Cotangents, slots: Sequence[int]) -> Cotangents:
+    """Like `pull`, but an input that was broadcast keeps the output's shape."""
+    if not slots or all(cotangent is None for cotangent in cotangents):
+        return [None] * len(slots)
+    cotangents = [c if c is None or c.dtype == dtype else c.to(dtype) for c, dtype in zip(cotangents, op.dtypes)]
+    if op.kind in kinds.PASS_THROUGH:
+        return [cotangents[slot] if slot < len(cotangents) else None for slot in slots]
+    if (transpose := TRANSPOSES.get(op.kind)) and cotangents[0] is not None:
+        pulled = [transpose(op, slot, cotangents[0]) for slot in slots]
+        if all(value is not None for value in pulled):
+            return pulled
+    return _call_on_columns(op, cotangents, slots)
+
+
+def _fit(cotangent: Tensor, edge: Edge) -> Tensor:
+    if cotangent.shape[1:] != edge.shape:
+        ones = (1,) * (cotangent.ndim - 1 - len(edge.shape))
+        cotangent = cotangent.sum_to_size(len(cotangent), *ones, *edge.shape).reshape(len(cotangent), *edge.shape)
+    return cotangent.real if cotangent.is_complex() and not edge.dtype.is_complex else cotangent
+
+
+def _call_on_columns(op: Op, cotangents: Cotangents, slots: Sequence[int]) -> Cotangents:
+    def call(column: dict[int, Tensor]) -> dict[int, Tensor]:
+        gradients = call_node(op, [column.get(output) for output in range(len(cotangents))])
+        return {slot: g.to_dense() if g.is_sparse else g for slot in slots if (g := gradients[slot]) is not None}
+
+    given = {output: c for output, c in enumerate(cotangents) if c is not None}
+    pulled = map_columns(call, given, vectorize=not op.in_python and op.kind != kinds.IN_PLACE_ON_VIEW)
+    return [pulled.get(slot) for slot in slots]
+
+
+def map_columns(function: Callable[[Bundle], Bundle], columns: Bundle, vectorize: bool = True) -> Bundle:
+    """Apply a linear function along the leading axis of some tensors."""
+
+    def apply(index: int) -> Bundle:
+        return function({key: column[index] for key, column in columns.items()})
+
+    count, first = len(next(iter(columns.values()))), apply(0)  # A checkpoint cannot recompute under vmap.
+    if count == 1 or not first:
+        return {key: value[None] for key, value in first.items()}
+    if vectorize and count > _MOST_COLUMNS_IN_A_LOOP:
+        # Some derivatives write into fresh tensors, which vmap refuses.
+        with suppress(RuntimeError), _quiet_vmap():
+            return torch.vmap(function)(columns)
+    results = [first, *map(apply, range(1, count))]
+    return {key: torch.stack([result[key] for result in results]) for key in first}
+
+
+@contextmanager
+def _quiet_vmap() -> Iterator[None]:
+    """Silence torch's advice to file an issue for each operation that vmap loops over."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
+
+
+def call_node(op: Op, cotangents: Cotangents) -> Cotangents:
+    """Run the node on one column, given without its leading axis. Return a gradient per slot."""
+    if not op.in_python:
+        # The operation inside an in-place node hides its saved tensors, so they cannot be made to last.
+        with Reading() if op.kind == kinds.IN_PLACE_ON_VIEW else nullcontext():
+            gradients = op.node(*cotangents)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+    # Copies, since a hand-written backward may work in place.
+    filled = [
+        torch.zeros(shape, dtype=dtype, device=op.device) if c is None else c.clone()
+        for c, shape, dtype in zip(cotangents, op.shapes, op.dtypes)
+    ]
+    with _NoNestedBackward(op):
+        returned = op.node.apply(*filled)
+    # It returns one value per argument of `forward`, but has slots for the tensors only.
+    per_argument = returned if isinstance(returned, tuple) else (returned,)
+    needed = (g for g, wanted in zip(per_argument, op.node.needs_input_grad) if wanted)
+    return [next(needed) if edge else None for edge in op.inputs]
+
+
+class _NoNestedBackward(TorchFunctionMode):
+    """Stops a function that runs a backward pass of its own, before that changes a `.grad`."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.op = op
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise UnsupportedError(
+                f"The autograd function {self.op} calls backward() itself, which hides its parameters from the "
+                "graph. Use checkpoint(..., use_reentrant=False), or pass the parameters to the function and "
+                "return their gradients."
+            )
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,77 @@
+"""Derivatives written out, where calling the node would waste work or go wrong.
+
+A node computes the gradients of all its inputs, a layer's weight among them, for one cotangent.
+Each function here takes cotangents `[V, *output]` and gives those of one slot, or None to leave
+that slot to the node.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from curvext._graph import kinds
+from curvext._graph.ops import Op
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor
+
+
+def matrix_operands(op: Op) -> tuple[dict[int, str], float]:
+    """For a matrix product: the saved name of the operand in each slot, and the product's coefficient."""
+    if op.kind == kinds.ADDMM:
+        return {1: "mat1", 2: "mat2"}, op.saved("alpha")
+    return {0: "self", 1: "mat2"}, 1
+
+
+def _matrix_product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
+    names, coefficient = matrix_operands(op)
+    if slot not in names:
+        return scaled(cotangent, op.saved("beta"))
+    if slot == min(names):
+        return scaled(cotangent @ op.saved("mat2").mH, coefficient)
+    return scaled(op.saved(names[slot - 1]).mH @ cotangent, coefficient)
+
+
+def _convolution(op: Op, slot: int, cotangent: Tensor) -> Tensor | None:
+    if slot:
+        return None
+    stacked = cotangent.flatten(0, 1)
+    shape_only = stacked.new_empty(1).expand(len(stacked), *op.input(0).shape[1:])
+    options = map(op.saved, ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
+    gradients = torch.ops.aten.convolution_backward(
+        stacked, shape_only, op.saved("weight"), None, *options, (True, False, False)
+    )
+    return gradients[0].unflatten(0, cotangent.shape[:2])
+
+
+def _product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
+    return cotangent * op.saved("self" if slot else "other").conj()
+
+
+def _reorder(op: Op, slot: int, cotangent: Tensor) -> Tensor:
+    order = op.permutation()
+    return cotangent.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
+
+
+def weight_norm(op: Op, slot: int, cotangent: Tensor) -> Tensor:
+    """Torch's formula takes the saved norms for constants, so its second derivative is wrong."""
+    direction, length = op.saved("v"), op.saved("g")
+    norm = torch.norm_except_dim(direction, 2, op.saved_axes("dim", direction.ndim)[0])
+    unit = direction / norm
+    along = (cotangent * unit).sum_to_size(len(cotangent), *norm.shape)
+    return along if slot else (cotangent - along * unit) * (length / norm)
+
+
+TRANSPOSES: dict[str, Callable[[Op, int, Tensor], Tensor | None]] = {
+    kinds.MM: _matrix_product,
+    kinds.ADDMM: _matrix_product,
+    kinds.CONVOLUTION: _convolution,
+    kinds.MUL: _product,
+    kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.saved("alpha") if slot else 1),
+    kinds.RELU: lambda op, slot, cotangent: torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0),
+    kinds.WEIGHT_NORM: weight_norm,
+    **dict.fromkeys(kinds.REORDER, _reorder),
+    **dict.fromkeys(kinds.RESHAPE, lambda op, slot, cotangent: cotangent.reshape(len(cotangent), *op.input(0).shape)),
+}

@@ -1,0 +1,30 @@
+"""Convolutions, plain and transposed. Torch pads other than with zeros in an operation of its own."""
+
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form
+from curvext._forms.convolution import Convolution
+from curvext._forms.patches import Geometry
+from curvext._graph import kinds
+from curvext._graph.ops import Op
+from curvext._layers.rule import all_but_channels, first_axis, rule
+from curvext._samples.rows import Rows
+
+
+@rule("convolution", [kinds.CONVOLUTION], (1,), row_axes=first_axis, factored=True, is_linear_layer=True)
+def kernel(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    transposed, size = op.saved("transposed"), op.input(1).shape[2:]
+    maps, images = rows.cotangents(cotangent), rows.inputs(op.saved("input"))[None]
+    if transposed:
+        maps, images = images, maps
+    # One number may stand for all axes.
+    stride, padding, dilation = (
+        (op.saved(name) * len(size))[: len(size)] for name in ("stride", "padding", "dilation")
+    )
+    geometry = Geometry(size, stride, padding, dilation, op.saved("groups"), tuple(maps.shape[4:]))
+    return Convolution(maps, images, geometry, rows.count * maps.shape[4:].numel(), transposed)
+
+
+@rule("bias", [kinds.CONVOLUTION], (2,), row_axes=all_but_channels, is_linear_layer=True)
+def bias(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent))

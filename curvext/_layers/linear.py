@@ -1,0 +1,47 @@
+"""Matrix products: `nn.Linear`, `F.linear`, `x @ W` and whatever else is built on them."""
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form, Lazy
+from curvext._forms.outer import Outer
+from curvext._graph import kinds
+from curvext._graph.ops import Op, Shape
+from curvext._graph.transposes import matrix_operands, scaled
+from curvext._layers.rule import first_axis, rule
+from curvext._memory import Scratch, at_least_float32
+from curvext._samples.rows import Rows
+
+
+def _row_axis(op: Op, slot: int) -> Shape:
+    """A weight on the right is reused for each row of the product, one on the left for each column."""
+    on_the_right = slot == len(op.inputs) - 1
+    return (len(op.shape) - (2 if on_the_right else 1),)
+
+
+@rule("linear", [kinds.MM], row_axes=_row_axis, factored=True, is_linear_layer=True)
+@rule("linear", [kinds.ADDMM], (1, 2), row_axes=_row_axis, factored=True, is_linear_layer=True)
+def weight(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    names, coefficient = matrix_operands(op)
+    (other,) = (name for operand, name in names.items() if operand != slot)
+    outputs, inputs = rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
+    return Outer(outputs, inputs, rows.count, inputs_first=slot == max(names))
+
+
+@rule("linear", [kinds.BMM], row_axes=_row_axis, factored=True)
+def stacked_weights(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    outputs, inputs = rows.cotangents(cotangent), rows.inputs(op.saved("self" if slot else "mat2"))
+    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.count, inputs_first=bool(slot))
+    if op.shape[0] == 1:  # As einsum writes a plain product.
+        return first.reshaped(op.input(slot).shape)
+
+    def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        operands = at_least_float32(outputs[columns, samples]), at_least_float32(inputs[samples])
+        return torch.einsum("vntgo,ntgi->vngio" if slot else "vntgo,ntgi->vngoi", *operands)
+
+    return Lazy(first, op.input(slot).shape, block)
+
+
+@rule("linear", [kinds.MV], (1,), row_axes=first_axis)
+def vector(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent[..., None] * op.saved("self")))

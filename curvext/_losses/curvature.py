@@ -1,0 +1,50 @@
+"""Products with the Hessian of a small part of the graph, with respect to that part's inputs."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from curvext._graph.ops import Edge, Node, Op, walk
+from curvext._graph.second_order import NoSecondDerivative, require_twice_differentiable, walk_gradients
+from curvext._graph.sweep import Step, add_into, sweep
+
+
+class Curvature:
+    """The inputs count as independent, even if the model computed one from another."""
+
+    def __init__(
+        self, steps: Sequence[Step], seeds: Mapping[Edge, Tensor], edges: Sequence[Edge], known: dict[Node, Op]
+    ) -> None:
+        self.edges, self._ops = edges, [op for op, _ in steps]
+        require_twice_differentiable(op for op, slots in steps if slots)
+        with torch.enable_grad():
+            gradients = sweep(steps, dict(seeds))
+        gradients = {edge: g for edge in edges if (g := gradients.get(edge)) is not None and g.requires_grad}
+        extended: dict[Node, Op] = ChainMap({}, known)  # type: ignore[assignment]
+        ops = walk_gradients(gradients.values(), extended) + self._ops
+        self._gradients = dict(zip(gradients, walk(gradients.values(), extended)[0]))
+        self._keep_alive = gradients
+        self._steps: list[Step] = []
+        leads_to_edges, targets = set(), set(edges)
+        for op in reversed(ops):
+            if slots := [
+                s for s, edge in enumerate(op.inputs) if edge and (edge in targets or edge.op in leads_to_edges)
+            ]:
+                leads_to_edges.add(op)
+                self._steps.append((op, slots))
+        self._steps.reverse()
+
+    @torch.no_grad()
+    def __matmul__(self, vectors: Mapping[Edge, Tensor]) -> dict[Edge, Tensor]:
+        """Multiply columns `[V, *shape]`, given for each input. A missing entry is zero."""
+        cotangents: dict[Edge, Tensor] = {}
+        for edge, gradient in self._gradients.items():
+            if edge in vectors:
+                add_into(cotangents, gradient, vectors[edge].unsqueeze(1))
+        try:
+            products = sweep(self._steps, cotangents)
+        except NotImplementedError as error:
+            raise NoSecondDerivative(op for op in self._ops if not op.is_affine) from error
+        return {edge: products[edge] for edge in self.edges if edge in products}

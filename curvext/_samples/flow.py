@@ -1,0 +1,103 @@
+"""The layouts of one operation's inputs, from those of its outputs."""
+
+from collections.abc import Sequence
+
+from curvext._graph import kinds
+from curvext._graph.ops import Op, Shape
+from curvext._graph.transposes import matrix_operands
+from curvext._samples.owners import Owners, everything, merged, moved, reshaped
+from curvext._samples.probe import probe
+
+# For each axis of an input: the output axis that runs in step with it, or None.
+Alignment = tuple[int | None, ...]
+
+
+def flow(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> dict[int, Owners | None]:
+    """Return the layout of each slot. None means that several samples depend on one of its elements."""
+    if n == 1:
+        return {slot: everything(len(op.input(slot).shape)) for slot in slots}
+    if op.kind in kinds.PASS_THROUGH:
+        return {slot: outputs[slot] for slot in slots if slot < len(outputs) and outputs[slot]}
+    whole = _common_layout(op, outputs, n)
+    found: dict[int, Owners | None] = {}
+    for slot in slots:
+        edge = op.input(slot)
+        if edge.op.kind == kinds.LEAF and edge.op.reach:
+            found[slot] = None
+        elif whole and op.kind in kinds.RESHAPE:
+            found[slot] = reshaped(whole, op.shape, edge.shape)
+        elif whole and (sources := alignment(op, slot)) is not None:
+            layout = moved(whole, sources)
+            # Values can keep samples apart where shapes do not, as in a block-diagonal product.
+            if layout or not edge.op.has_data or op.kind in _ALWAYS_MIXES:
+                found[slot] = layout
+    if unknown := [slot for slot in slots if slot not in found]:
+        found |= zip(unknown, probe(op, outputs, unknown, n))
+    return found
+
+
+_ALWAYS_MIXES = kinds.POINTWISE | kinds.BATCH_NORM | {kinds.EXPAND}
+
+
+def _common_layout(op: Op, outputs: Sequence[Owners | None], n: int) -> Owners | None:
+    """Return the one layout that describes all outputs, if reasoning by axes is safe for it."""
+    if op.kind not in kinds.PICKS_ALONG_DIM and op.kind != kinds.STACK:
+        return None if any(outputs[1:]) else outputs[0]
+    given = [layout for layout in outputs if layout]
+    if len({layout.ids.shape for layout in given}) > 1 or not (whole := merged(given)):
+        return None
+    # What a pick leaves out may belong to a sample that is absent here, or lie at another offset.
+    ndim = len(op.shape)
+    keeps_axis = op.kind == kinds.STACK or all(len(edge.shape) == ndim for edge in op.inputs if edge)
+    crosses_samples = keeps_axis and set(op.saved_axes("dim", ndim)) & set(whole.axes)
+    return whole if len(whole.present) == n and not crosses_samples else None
+
+
+def alignment(op: Op, slot: int) -> Alignment | None:
+    """Return which axes of an input pass through the operation untouched, if that is known."""
+    kind, shape, output = op.kind, op.input(slot).shape, op.shape
+    ndim = len(shape)
+    if kind in kinds.POINTWISE or kind == kinds.EXPAND or (kind == kinds.ADDMM and slot == 0):
+        return _same_sizes(range(len(output) - ndim, len(output)), shape, output)
+    if kind in kinds.REORDER:
+        order = op.permutation()
+        return tuple(order.index(axis) for axis in range(ndim))
+    if kind in (kinds.MM, kinds.ADDMM):
+        return (0, None) if slot == min(matrix_operands(op)[0]) else (None, 1)
+    if kind == kinds.BMM:
+        return (0, None, 2) if slot else (0, 1, None)
+    if kind == kinds.MV:
+        return (None,) if slot else (0, None)
+    if kind in kinds.PER_ITEM:
+        return _leading(0 if slot else 1, ndim)
+    if kind in (kinds.LAYER_NORM, kinds.RMS_NORM):
+        return _leading(0 if slot else ndim - len(op.saved("normalized_shape")), ndim)
+    if kind in kinds.BATCH_NORM:
+        if slot:
+            return (1,)
+        return (None, 1, *[None] * (ndim - 2)) if op.saved("training") else _leading(ndim, ndim)
+    if kind in kinds.ATTENTION and slot < 3:
+        return _same_sizes((0, *[None] * (ndim - 1)), shape, output)
+    if kind == kinds.STACK:
+        (new,) = op.saved_axes("dim", len(output))
+        return tuple(axis + (axis >= new) for axis in range(ndim))
+    if kind in kinds.PICKS_ALONG_DIM or kind in kinds.MIXES_ALONG_DIM:
+        return _apart_from_dim(op, shape, output)
+    return None
+
+
+def _leading(count: int, ndim: int) -> Alignment:
+    return tuple(axis if axis < count else None for axis in range(ndim))
+
+
+def _same_sizes(sources: Sequence[int | None], shape: Shape, output: Shape) -> Alignment:
+    return tuple(axis if axis is not None and output[axis] == size else None for axis, size in zip(sources, shape))
+
+
+def _apart_from_dim(op: Op, shape: Shape, output: Shape) -> Alignment | None:
+    touched = op.saved_axes("dim", len(shape))
+    others = [axis for axis in range(len(shape)) if axis not in touched]
+    if len(output) not in (len(shape), len(others)):
+        return None
+    position = dict(zip(others, others if len(output) == len(shape) else range(len(others))))
+    return _same_sizes([position.get(axis) for axis in range(len(shape))], shape, output)

@@ -1,0 +1,78 @@
+"""A guess at the predictions' layout for when no customary one holds, as after `logits[mask]`.
+
+It may be wrong, since every guess is checked.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from curvext._graph import kinds
+from curvext._graph.ops import Edge, Op
+from curvext._graph.second_order import vector_jacobian_product
+from curvext._graph.sweep import call_node
+from curvext._samples.flow import alignment
+from curvext._samples.owners import Owners, filled, merged, moved, reshaped
+from curvext._samples.tracker import kept_in_place
+
+
+def follow(
+    ops: Sequence[Op], anchors: dict[Edge, Owners], plausible: Callable[[Edge], list[Owners]]
+) -> dict[Edge, Owners]:
+    """Carry layouts forward through the operations, which are given outputs first."""
+    known = dict(anchors)
+    for op in reversed(ops):
+        if not op.has_data or any(edge in known for edge in op.outputs):
+            continue
+        given = {slot: known[edge] for slot, edge in enumerate(op.inputs) if edge in known}
+        if given:
+            found = _forward(op, given)
+        elif not any(source.has_data for source in op.sources):
+            found = [next(iter(plausible(edge)), None) for edge in op.outputs]
+        else:
+            continue
+        known.update({edge: owners for edge, owners in zip(op.outputs, found) if owners})
+    return known
+
+
+def _forward(op: Op, given: dict[int, Owners]) -> Sequence[Owners | None]:
+    slot, owners = next(iter(given.items()))
+    shape = op.input(slot).shape
+    if op.kind in kinds.RESHAPE:
+        return [reshaped(owners, shape, op.shape)]
+    if op.kind in kinds.PASS_THROUGH:
+        return [given.get(output) for output in range(len(op.shapes))]
+    aligned = [_along_aligned_axes(op, slot, owners) for slot, owners in given.items()]
+    if all(aligned) and op.kind != kinds.STACK and (whole := merged(filter(None, aligned))):
+        return [whole if len(shape) == len(op.shape) else None for shape in op.shapes]
+    if op.kind in kinds.SELECTS or op.ignores_values:
+        return _by_tangents(op, given)
+    return [next(filter(None, aligned), None) or kept_in_place(owners, shape, op.shape)]
+
+
+def _along_aligned_axes(op: Op, slot: int, owners: Owners) -> Owners | None:
+    sources = alignment(op, slot)
+    if sources is None or any(sources[axis] is None for axis in owners.axes):
+        return None
+    if not owners.axes and op.kind in kinds.PICKS_ALONG_DIM and len(op.inputs) > 1:
+        return None
+    return moved(owners, tuple(sources.index(axis) if axis in sources else None for axis in range(len(op.shape))))
+
+
+def _by_tangents(op: Op, given: dict[int, Owners]) -> list[Owners | None]:
+    """Send the samples' numbers through a linear operation, by transposing its derivative."""
+    with torch.enable_grad():
+        dummies = [torch.zeros(shape, dtype=torch.float64, device=op.device, requires_grad=True) for shape in op.shapes]
+        gradients = call_node(op, dummies)
+    pairs = [(g, owners.tensor(op.device) + 1) for slot, owners in given.items() if (g := gradients[slot]) is not None]
+    outputs = [g for g, _ in pairs]
+    numbers = vector_jacobian_product(outputs, dummies, [ids.to(g).expand_as(g) for g, ids in pairs])
+    weights = vector_jacobian_product(outputs, dummies, [(ids > 0).to(g).expand_as(g) for g, ids in pairs])
+    found: list[Owners | None] = []
+    for number, weight in zip(numbers, weights):
+        if number is None or weight is None:
+            found.append(None)
+        else:
+            found.append(Owners((number / weight).nan_to_num(0, 0, 0).round().clamp(min=0).sub(1).cpu().numpy()))
+    everyone = max(len(owners.present) for owners in given.values())
+    return [filled(owners) if owners and len(owners.present) == everyone > 1 else owners for owners in found]

@@ -1,0 +1,122 @@
+"""The layout of samples in one tensor."""
+
+from collections.abc import Iterable
+from functools import cached_property, lru_cache, reduce
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvext._graph.ops import Shape
+
+NOBODY = -1  # Owns the elements on which no prediction depends.
+remembered = lru_cache(maxsize=1024)
+
+
+class Owners:
+    """The sample of each element, as an array that broadcasts to the tensor. Immutable and hashable."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        for axis in reversed(range(ids.ndim)):
+            if ids.shape[axis] != 1:
+                first = ids[(slice(None),) * axis + (slice(1),)]
+                if ids.size and (ids.strides[axis] == 0 or (ids == first).all()):
+                    ids = first
+        self.ids = np.array(ids, dtype=np.int32, order="C") if ids.size else np.full((1,) * ids.ndim, NOBODY, np.int32)
+        self.axes = tuple(axis for axis, size in enumerate(self.ids.shape) if size > 1)
+        self._hash = hash((self.ids.shape, self.ids.tobytes()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Owners) and np.array_equal(self.ids, other.ids))
+
+    @cached_property
+    def present(self) -> np.ndarray:
+        """The samples that own something."""
+        return np.flatnonzero(np.bincount(self.ids.ravel() + 1)[1:])
+
+    def tensor(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(self.ids).to(device, torch.int64)
+
+
+@remembered
+def along(ndim: int, axis: int, n: int, outer: int = 1, inner: int = 1) -> Owners:
+    """Return the layout in which one axis unflattens to `[outer, n, inner]`."""
+    ids = np.tile(np.arange(n).repeat(inner), outer)
+    return Owners(ids.reshape([-1 if i == axis else 1 for i in range(ndim)]))
+
+
+@remembered
+def everything(ndim: int) -> Owners:
+    """Return the layout of a batch of one."""
+    return Owners(np.zeros((1,) * ndim))
+
+
+def shifted(owners: Owners, offset: int) -> Owners:
+    return Owners(np.where(owners.ids == NOBODY, NOBODY, owners.ids + offset)) if offset else owners
+
+
+@remembered
+def reshaped(owners: Owners, old: Shape, new: Shape) -> Owners:
+    if not prod(old):
+        return Owners(np.empty((0,) * len(new)))
+    leading = old[: owners.axes[-1] + 1] if owners.axes else ()
+    rows = np.broadcast_to(owners.ids.reshape(owners.ids.shape[: len(leading)]), leading).ravel()
+    split = next(i for i in range(len(new) + 1) if prod(new[:i]) % len(rows) == 0)
+    return Owners(rows.repeat(prod(new[:split]) // len(rows)).reshape(new[:split] + (1,) * (len(new) - split)))
+
+
+@remembered
+def moved(owners: Owners, sources: tuple[int | None, ...]) -> Owners | None:
+    """Return the layout whose axis i is axis `sources[i]` of this one, or new where that is None.
+
+    The other axes are summed over. If samples meet in that sum, return None.
+    """
+    kept = [axis for axis in sources if axis is not None]
+    dropped = tuple(axis for axis in range(owners.ids.ndim) if axis not in kept)
+    if (ids := _collapse(owners.ids, dropped)) is None:
+        return None
+    shape = [1 if axis is None else ids.shape[axis] for axis in sources]
+    return Owners(ids.transpose(*kept, *dropped).reshape(shape))
+
+
+def merged(layouts: Iterable[Owners]) -> Owners | None:
+    """Return the layout that agrees with them all, or None if two of them give an element to different samples."""
+    distinct = list(dict.fromkeys(layouts))
+    return distinct[0] if len(distinct) == 1 else _merged(tuple(distinct))
+
+
+@remembered
+def _merged(layouts: tuple[Owners, ...]) -> Owners | None:
+    ids = reduce(np.maximum, (layout.ids for layout in layouts))
+    agree = all(((layout.ids == ids) | (layout.ids == NOBODY)).all() for layout in layouts)
+    return Owners(ids) if agree else None
+
+
+def filled(owners: Owners) -> Owners:
+    """Give unowned elements to their neighbours' sample, where only one direction makes sense."""
+    agreeing = tuple(axis for axis in owners.axes if _collapse(owners.ids, (axis,)) is not None)
+    ids = _collapse(owners.ids, agreeing)
+    return owners if ids is None else Owners(ids)
+
+
+def _collapse(ids: np.ndarray, axes: Shape) -> np.ndarray | None:
+    highest = ids.max(axes, keepdims=True)
+    return highest if ((ids == highest) | (ids == NOBODY)).all() else None
+
+
+def plausible(shape: Shape, n: int, batch_dim: int) -> list[Owners]:
+    """Return the regular layouts of n samples that fit a shape, the customary one first."""
+    ndim, found = len(shape), []
+    if n == 1:
+        return [everything(ndim)]
+    if batch_dim < ndim and shape[batch_dim] == n:
+        found.append(along(ndim, batch_dim, n))
+    for axis, size in enumerate(shape):
+        if size and size % n == 0:
+            folds = [along(ndim, axis, n, 1, size // n), along(ndim, axis, n, size // n, 1)]
+            found += folds if batch_dim == 0 else folds[::-1]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,123 @@
+"""Diagonals and square roots of the Gauss-Newton matrix."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from curvext._engine.publisher import Reader
+from curvext._engine.run import Run
+from curvext._errors import UnsupportedError
+from curvext._forms.reductions import SampleSquares, Squares, Stack
+from curvext.extensions._options import GaussNewton, chosen_samples, positive_integer, sample_indices
+
+
+class _Sampled:
+    def __init__(self, mc_samples: int = 1) -> None:
+        self.mc_samples = positive_integer("mc_samples", mc_samples)
+
+
+class _Diagonal(GaussNewton):
+    def _request(self, run: Run) -> Reader:
+        return run.need(self._root(run), Squares)
+
+
+class DiagGGNExact(_Diagonal):
+    """`diag_ggn_exact`, `p`: the diagonal of Σₙ Gₙ. It costs a sweep per prediction that one sample owns."""
+
+    savefield = "diag_ggn_exact"
+
+
+class DiagGGNMC(_Sampled, _Diagonal):
+    """`diag_ggn_mc`, `p`: an unbiased estimate of the diagonal of Σₙ Gₙ.
+
+    Args:
+        mc_samples: The number of random columns s, with E[ssᵀ] = H, drawn from torch's global generator.
+    """
+
+    savefield = "diag_ggn_mc"
+
+
+class _SampleDiagonals(GaussNewton):
+    _cheaper = "DiagGGNExact or DiagGGNMC"
+
+    def _request(self, run: Run) -> Reader:
+        run.plan.require_common_samples(type(self).__name__)
+        return run.need(self._root(run), SampleSquares)
+
+
+class BatchDiagGGNExact(_SampleDiagonals):
+    """`diag_ggn_exact_batch`, `[N, *p]`: the diagonal of each Gₙ."""
+
+    savefield = "diag_ggn_exact_batch"
+
+
+class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
+    """`diag_ggn_mc_batch`, `[N, *p]`: an unbiased estimate of the diagonal of each Gₙ.
+
+    Args:
+        mc_samples: As for `DiagGGNMC`.
+    """
+
+    savefield = "diag_ggn_mc_batch"
+
+
+class _SquareRoot(GaussNewton):
+    subsampling: list[int] | None
+
+    def _columns(self, run: Run) -> int:
+        raise NotImplementedError
+
+    def _request(self, run: Run) -> Reader:
+        run.plan.require_common_samples(type(self).__name__)
+        source, samples = self._root(run), chosen_samples(self.subsampling, run.n)
+        if any(root.has(-1) for root in run.objective.roots):
+            raise UnsupportedError(
+                "The Hessian of the loss is indefinite at these predictions, so the Gauss-Newton matrix has no real "
+                "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
+            )
+        return run.need(source, Stack, self._columns(run), samples)
+
+
+class SqrtGGNExact(_SquareRoot):
+    """`sqrt_ggn_exact`, `[V, N, *p]`: JₙᵀSₙ with SₙSₙᵀ = Hₙ, where V counts the predictions of one sample.
+
+    Joined over all parameters and flattened to a matrix R with V·N rows, RᵀR is the Gauss-Newton matrix.
+    Where H has less than full rank, as for cross-entropy, the last columns are zero.
+
+    Args:
+        subsampling: As for `BatchGrad`.
+    """
+
+    savefield = "sqrt_ggn_exact"
+    _cheaper = "SqrtGGNMC, DiagGGNMC, subsampling or curvext.operators.GGN"
+
+    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
+        self.subsampling = sample_indices(subsampling)
+
+    def _columns(self, run: Run) -> int:
+        owned = np.zeros(run.n + 1, int)
+        for edge in run.plan.cut.predictions:
+            if not run.n:
+                return prod(edge.shape[1:])
+            ids = run.plan.layout.owners[edge].ids
+            owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (prod(edge.shape) // ids.size)
+        return max(int(owned[1:].max(initial=0)), sum(root.width(1) for root in run.objective.roots))
+
+
+class SqrtGGNMC(_SquareRoot):
+    """`sqrt_ggn_mc`, `[mc_samples, N, *p]`: as `SqrtGGNExact`, with a random Sₙ for which E[SₙSₙᵀ] = Hₙ.
+
+    Args:
+        mc_samples: As for `DiagGGNMC`.
+        subsampling: As for `BatchGrad`.
+    """
+
+    savefield = "sqrt_ggn_mc"
+    _cheaper = "DiagGGNMC, KFAC, subsampling or curvext.operators.GGN"
+
+    def __init__(self, mc_samples: int = 1, subsampling: Iterable[int] | None = None) -> None:
+        self.mc_samples, self.subsampling = positive_integer("mc_samples", mc_samples), sample_indices(subsampling)
+
+    def _columns(self, run: Run) -> int:
+        return self.mc_samples

@@ -1,0 +1,61 @@
+"""Exact diagonals of the Hessian."""
+
+from torch import Tensor
+
+from curvext._engine.publisher import Reader
+from curvext._engine.residual import Bends, ResidualRoots, residual_diagonal
+from curvext._engine.run import Extension, Run
+from curvext._engine.sources import ExactRoot
+from curvext._forms.reductions import SampleSquares, Squares
+from curvext._graph.second_order import require_twice_differentiable
+
+
+class _HessianDiagonal(Extension):
+    _per_sample: bool
+
+    def _request(self, run: Run) -> Reader:
+        if self._per_sample:
+            run.plan.require_common_samples(type(self).__name__)
+        require_twice_differentiable(op for op in run.plan.cut.model if op.reach)
+        reduction, bends = SampleSquares if self._per_sample else Squares, Bends(run.plan)
+        gauss_newton = run.need(ExactRoot(), reduction)
+        swept = run.need(ResidualRoots(), reduction) if bends.steps else None
+        slow: dict[int, Tensor] = {}
+
+        def take_slow_path() -> None:
+            for index, parameter in enumerate(run.parameters):
+                if bends.general_reach >> index & 1:
+                    slow[index] = residual_diagonal(run.objective, parameter, self._per_sample)
+
+        run.before_pass(take_slow_path)
+        for op, reach in bends.general.items():
+            run.report_slow(
+                reach,
+                f"the curvature of {op} in {run.plan.graph.locate(op)} cannot be sent through sweeps, so the "
+                "Hessian's diagonal takes a pass per entry; DiagGGNExact needs none",
+            )
+
+        def read(index: int) -> Tensor:
+            if index in slow:
+                return gauss_newton(index) + slow.pop(index)
+            # A copy, since a Gauss-Newton extension in the same context holds the same tensor.
+            return swept(index).add_(gauss_newton(index)) if swept else gauss_newton(index).clone()
+
+        return read
+
+
+class DiagHessian(_HessianDiagonal):
+    """`diag_h`, `p`: the exact diagonal of d²L/dθ².
+
+    On a piecewise-linear network it equals `DiagGGNExact` and costs the same. Each curved operation adds a
+    sweep per element that one sample has in it.
+    """
+
+    savefield, _per_sample = "diag_h", False
+
+
+class BatchDiagHessian(_HessianDiagonal):
+    """`diag_h_batch`, `[N, *p]`: the exact diagonal of each sample's Hessian, Gₙ + gₙᵀ d²fₙ/dθ²."""
+
+    savefield, _per_sample = "diag_h_batch", True
+    _cheaper = "DiagHessian"

@@ -1,0 +1,176 @@
+"""Kronecker factors from a curvature matrix that is averaged over the samples at each layer."""
+
+from math import prod
+from typing import NoReturn
+
+import torch
+import torch.nn.functional as F
+from opt_einsum import contract
+from torch import Tensor
+
+from curvext._engine.collector import Collector
+from curvext._engine.objective import require_predictions
+from curvext._engine.plan import Plan
+from curvext._engine.publisher import Reader
+from curvext._engine.run import Extension, Run
+from curvext._engine.sources import ExactRoot
+from curvext._errors import UnsupportedError
+from curvext._forms.base import Form
+from curvext._forms.factors import Factors, factored_parts
+from curvext._forms.sides import second_moment
+from curvext._forms.tally import Place, Tally
+from curvext._graph import kinds
+from curvext._graph.checkpoints import Reading
+from curvext._graph.ops import Edge, Op
+from curvext._graph.sweep import pull
+from curvext._memory import at_least_float32, chunk_size, spans
+from curvext._samples.owners import along, merged, reshaped
+from curvext.extensions._kronecker import MAX_DIM
+
+_SAME_FOR_ALL_SAMPLES = kinds.LINEAR_PER_ITEM | {kinds.MM, kinds.ADDMM, kinds.CONVOLUTION}
+
+
+class KFRA(Extension):
+    """`kfra`: Kronecker factors, laid out as those of `KFLR` with `approx="expand"`, for a chain of layers.
+
+    One matrix G, first Σₙ Hₙ, goes down the chain as G ← Σₙ JₙᵀGJₙ / N, with Jₙ the Jacobian of each
+    operation. At a layer, B sums G's diagonal blocks over the positions. G is dense, so one sample may have at
+    most 16,384 activations in a layer. Branches and weights that are used twice are refused.
+    """
+
+    savefield = "kfra"
+
+    def _request(self, run: Run) -> Reader:
+        require_predictions(run.plan.graph, run.plan.cut)
+        _require_chain(run.plan)
+        descent = _Descent(run)
+        run.before_pass(descent.descend)
+        return descent.result
+
+
+def _require_chain(plan: Plan) -> None:
+    def refuse(cause: str) -> NoReturn:
+        raise UnsupportedError(f"KFRA needs a chain of layers, but {cause}. Use KFLR or KFAC.")
+
+    graph = plan.graph
+    if len(plan.cut.predictions) > 1:
+        refuse("the loss reads several predictions")
+    if plan.reused:
+        refuse(f"{graph.names_in(plan.reused)[0]} is used more than once")
+    for op, slots in plan.steps:
+        if len(slots) > 1 or any(edge in plan.layout.owners for edge in op.outputs[1:]):
+            refuse(f"the graph branches at {op} in {graph.locate(op)}")
+        in_order = reshaped(along(2, 0, plan.n), (plan.n, prod(op.shape) // plan.n), op.shape)
+        owners = plan.layout.owners.get(Edge(op, 0))
+        if prod(op.shape) % plan.n or not owners or not merged([owners, in_order]):
+            refuse(f"the samples do not lead the output of {op} in {graph.locate(op)}")
+        if (size := prod(op.shape) // plan.n) > MAX_DIM:
+            refuse(f"with at most {MAX_DIM:,} activations per sample, and {graph.locate(op)} has {size:,}")
+
+
+class _Descent:
+    def __init__(self, run: Run) -> None:
+        self.plan, self.n, self.objective = run.plan, run.n, run.objective
+        self.moments, self.scratch = run.input_moments, run.scratch
+        self.tallies = [Tally(parameter, run.n, run.scratch) for parameter in run.parameters]
+        self.factors = [tally.need(Factors, "expand", MAX_DIM, self.moments) for tally in self.tallies]
+        self.direct: dict[int, list[Tensor]] = {}
+
+    def result(self, index: int) -> list[Tensor]:
+        return self.direct.pop(index, None) or self.factors[index].result()
+
+    def descend(self) -> None:
+        curvature = None
+        for columns, place in ExactRoot().sweeps(self.objective):
+            (root,) = columns.values()
+            term = place.sign * second_moment([root.reshape(len(root) * self.n, -1)], diagonal=False)
+            curvature = term if curvature is None else curvature + term
+        for op, slots in self.plan.steps if curvature is not None else ():
+            assert curvature is not None
+            with Reading():
+                if op in self.plan.uses and not self._by_partial_sums(op, curvature):
+                    self._by_columns(op, curvature)
+                if slots:
+                    curvature = _average_through(op, slots[0], curvature, self.n)
+
+    def _by_partial_sums(self, op: Op, curvature: Tensor) -> bool:
+        """For an ordinary linear or convolution layer, read B and the bias's block off G."""
+        uses, is_convolution = self.plan.uses[op], op.kind == kinds.CONVOLUTION
+        ordinary = all(u.rule and u.rule.is_linear_layer and self.plan.parameter_behind(u) is not None for u in uses)
+        biases = [use for use in uses if use.rule and not use.rule.factored]
+        if (
+            not ordinary
+            or (is_convolution and op.saved("transposed"))
+            or any(u.edge.shape != op.shape[1:2] for u in biases)
+        ):
+            return False
+        width = op.shape[1]
+        inner = prod(op.shape[2:])
+        blocks = curvature.view([len(curvature) // (width * inner), width, inner] * 2)
+
+        def finish(index: int, form: Form | None) -> None:
+            assert form is not None
+            if (parts := factored_parts(form)) is None:
+                self.direct[index] = [contract("aibcjd->ij", blocks).clone()]
+                return
+            a = self.moments.factor(self.tallies[index].parameter, parts, "expand", MAX_DIM, self.scratch)
+            b = contract("aibajb->ij", blocks).clone()
+            self.direct[index] = [a, b] if parts[0].inputs_first else [b, a]
+
+        Collector(self.plan, 1, finish).visit(op, [curvature.new_zeros(()).expand(1, *op.shape)])
+        return True
+
+    def _by_columns(self, op: Op, curvature: Tensor) -> None:
+        """For any other layer, give every sample the same root of G / N."""
+        values, vectors = torch.linalg.eigh(curvature / self.n)
+        for sign in (1, -1):
+            root = (vectors * values.abs().sqrt()).T[sign * values > 0]
+
+            def finish(index: int, form: Form | None, sign: int = sign) -> None:
+                if form:
+                    self.tallies[index].add(form, Place(0, sign))
+
+            for span in spans(len(root), self.objective.columns_per_sweep):
+                columns = _for_all_samples(root[span], op, self.n)
+                Collector(self.plan, len(columns), finish).visit(op, [columns, *[None] * (len(op.shapes) - 1)])
+
+
+def _for_all_samples(rows: Tensor, op: Op, n: int) -> Tensor:
+    return rows[:, None].expand(-1, n, -1).reshape(len(rows), *op.shape)
+
+
+def _average_through(op: Op, slot: int, curvature: Tensor, n: int) -> Tensor:
+    """Return Σₙ JₙᵀGJₙ / N."""
+    size = prod(op.input(slot).shape) // n
+
+    def pulled(columns: Tensor) -> Tensor:
+        (result,) = pull(op, [columns, *[None] * (len(op.shapes) - 1)], [slot])
+        return (
+            curvature.new_zeros(len(columns) * n, size)
+            if result is None
+            else at_least_float32(result).reshape(-1, size)
+        )
+
+    def one_row_per_sample(matrix: Tensor) -> Tensor:
+        padded = F.pad(matrix, (0, 0, 0, -len(matrix) % n)) if len(matrix) % n else matrix
+        return pulled(padded.reshape(-1, *op.shape))[: len(matrix)]
+
+    if op.kind in kinds.RESHAPE:
+        return curvature
+    if op.kind in kinds.POINTWISE and op.input(slot).shape == op.shape:
+        slopes = pulled(curvature.new_ones(1, *op.shape))
+        return second_moment([slopes], diagonal=False).mul_(curvature).div_(n)
+    if op.kind in _SAME_FOR_ALL_SAMPLES:
+        return one_row_per_sample(one_row_per_sample(curvature).T)
+    average = curvature.new_zeros(size, size)
+    if op.kind in kinds.MAX_POOL:
+        chosen = op.saved("result1").flatten(2)
+        channels = torch.arange(op.shape[0] * op.shape[1] // n, device=chosen.device)[:, None]
+        for places in (chosen.view(n, len(channels), -1) + channels * (size // len(channels))).flatten(1):
+            average.index_put_((places[:, None], places), curvature, accumulate=True)
+        return average / n
+    identity = torch.eye(len(curvature), dtype=curvature.dtype, device=curvature.device)
+    for span in spans(len(curvature), chunk_size(curvature.device) // (n * max(size, len(curvature)))):
+        left, right = (pulled(_for_all_samples(matrix[span], op, n)) for matrix in (identity, curvature))
+        average.addmm_(left.T, right)
+    return average / n

@@ -1,0 +1,175 @@
+"""Functions that multiply by a parameter's block of a curvature matrix. They keep the graph."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from curvext._engine.collector import Collector
+from curvext._engine.objective import Objective, require_predictions
+from curvext._engine.products import Jacobian, or_zeros
+from curvext._engine.publisher import Reader
+from curvext._engine.residual import Bends
+from curvext._engine.run import Extension, Run
+from curvext._engine.sources import ExactRoot
+from curvext._errors import UnsupportedError
+from curvext._forms.base import Form
+from curvext._graph.ops import Edge
+from curvext._graph.second_order import (
+    NoSecondDerivative,
+    differentiable_gradients,
+    require_twice_differentiable,
+    vector_jacobian_product,
+)
+from curvext._graph.sweep import Bundle, add_into, map_columns, sweep
+from curvext._losses.curvature import Curvature
+from curvext._memory import Scratch
+
+BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.
+
+
+class _Product(Extension):
+    def _multiplier(self, objective: Objective) -> BlockProduct:
+        raise NotImplementedError
+
+    def _request(self, run: Run) -> Reader:
+        run.call.retain_graph = True
+        multiply, parameters = self._multiplier(run.objective), run.parameters
+        reached = set(run.plan.graph.leaves.values()) if run.n and run.plan.cut.predictions else set()
+        return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)
+
+
+@torch.no_grad()
+def _checked(multiply: BlockProduct | None, index: int, shape: torch.Size, vectors: Tensor) -> Tensor:
+    if vectors.ndim != len(shape) + 1 or vectors.shape[1:] != shape:
+        raise ValueError(
+            f"Expected vectors of shape {['V', *shape]}, not {list(vectors.shape)}. For a single one, pass v[None]."
+        )
+    return multiply(index, vectors) if multiply and len(vectors) else torch.zeros_like(vectors)
+
+
+def _column_by_column(multiply: Callable[[int, Tensor], Tensor]) -> BlockProduct:
+    def column(index: int, vector: Bundle) -> Bundle:
+        return {0: multiply(index, vector[0])}
+
+    return lambda index, vectors: map_columns(partial(column, index), {0: vectors})[0]
+
+
+def _sandwich(objective: Objective, diagonals: dict[Edge, Tensor]) -> BlockProduct:
+    """Return the product with JᵀHJ, plus JₖᵀDₖJₖ for diagonals Dₖ at other tensors of the graph."""
+    graph, cut = objective.plan.graph, objective.cut
+    require_predictions(graph, cut)
+    jacobian = Jacobian(graph, list(dict.fromkeys([*cut.predictions, *diagonals])), graph.parameters)
+    hessian = Curvature(cut.steps, objective.seeds, cut.predictions, graph.known)
+
+    def multiply(index: int, vector: Tensor) -> Tensor:
+        tangents = jacobian.times([vector], slice(index, index + 1))
+        columns = hessian @ tangents
+        for edge in diagonals.keys() & tangents.keys():
+            add_into(columns, edge, diagonals[edge] * tangents[edge])
+        return jacobian.transposed_times(columns, slice(index, index + 1))[0]
+
+    return _column_by_column(multiply)
+
+
+def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
+    """Multiply by Σ ±ggᵀ over the columns of the exact root, which takes first derivatives only."""
+    flat = vectors.reshape(len(vectors), -1)
+    product = torch.zeros_like(flat)
+
+    def add(sign: int, finished: int, form: Form | None) -> None:
+        for *_, block in form.blocks(Scratch()) if form and finished == index else ():
+            rows = block.reshape(-1, flat.shape[1]).to(flat)
+            product.addmm_(flat @ rows.T, rows, alpha=sign)
+
+    for columns, place in ExactRoot().sweeps(objective):
+        collector = Collector(objective.plan, len(next(iter(columns.values()))), partial(add, place.sign))
+        sweep(objective.plan.steps, columns, collector.visit)
+    return product.view_as(vectors)
+
+
+class GGNMP(_Product):
+    """`ggnmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of JᵀHJ.
+
+    It keeps the graph until it is overwritten or deleted, and holds until the parameters change.
+    """
+
+    savefield = "ggnmp"
+
+    def _multiplier(self, objective: Objective) -> BlockProduct:
+        by_jacobian = _sandwich(objective, {})
+        try:
+            require_twice_differentiable(op for op in objective.cut.model if op.reach)
+        except NoSecondDerivative:
+            return partial(_by_exact_root, objective)
+
+        def multiply(index: int, vectors: Tensor) -> Tensor:
+            try:
+                return by_jacobian(index, vectors)
+            except NoSecondDerivative:  # Some operations admit it only when they are run.
+                return _by_exact_root(objective, index, vectors)
+
+        return multiply
+
+
+class HMP(_Product):
+    """`hmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of d²L/dθ².
+
+    It keeps the graph until it is overwritten or deleted, and holds until the parameters change.
+    """
+
+    savefield = "hmp"
+
+    def _multiplier(self, objective: Objective) -> BlockProduct:
+        graph = objective.plan.graph
+        require_twice_differentiable(op for op in graph.ops if op.reach)
+
+        @cache
+        def slopes() -> Sequence[Tensor | None]:
+            with torch.enable_grad():
+                gradient = {edge.for_autograd(): column[0] for edge, column in objective.gradient().items()}
+            return differentiable_gradients(graph.ops, list(gradient), graph.parameters, list(gradient.values()))
+
+        def multiply(index: int, vector: Tensor) -> Tensor:
+            parameter = [graph.parameters[index]]
+            return or_zeros(vector_jacobian_product([slopes()[index]], parameter, [vector]), parameter)[0]
+
+        return _column_by_column(multiply)
+
+
+class PCHMP(_Product):
+    """`pchmp`: as `HMP`, for the positive-curvature Hessian JᵀHJ + Σₖ Jₖᵀ m(Rₖ) Jₖ.
+
+    Rₖ is the diagonal curvature that activation k adds, its second derivative times its cotangent, and Jₖ is the
+    Jacobian of its input. Models with curvature of any other kind are refused.
+
+    Args:
+        modify: The function m. `"clip"` sets negative curvature to zero, and `"abs"` flips it.
+    """
+
+    savefield = "pchmp"
+
+    def __init__(self, modify: Literal["clip", "abs"] = "clip") -> None:
+        if modify not in ("clip", "abs"):
+            raise ValueError(f"modify must be 'clip' or 'abs', not {modify!r}.")
+        self.modify = modify
+
+    def _multiplier(self, objective: Objective) -> BlockProduct:
+        require_twice_differentiable(op for op in objective.cut.model if op.reach)
+        bends, diagonals = Bends(objective.plan), {}  # type: ignore[var-annotated]
+        culprits = list(bends.general)
+        for op, root in () if culprits else bends.roots(objective):
+            if root.members is not None:
+                culprits.append(op)
+                break
+            for edge, diagonal in root.split(root.weights[None]).items():
+                add_into(diagonals, edge, diagonal.abs() if self.modify == "abs" else diagonal.clamp(min=0))
+        if culprits:
+            raise UnsupportedError(
+                f"PCHMP modifies the curvature of elementwise activations, but {culprits[0]} in "
+                f"{objective.plan.graph.locate(culprits[0])} adds curvature of another kind. Use GGNMP, which is "
+                "never negative for a convex loss, or HMP."
+            )
+        return _sandwich(objective, diagonals)
