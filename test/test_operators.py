@@ -1,0 +1,217 @@
+"""The operators against dense matrices of one big batch."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.functional import hessian, jacobian
+from torch.nn.utils import parameters_to_vector
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from curvext import UnsupportedError, extend
+from curvext.operators import GGN, EmpiricalFisher, Hessian
+
+every_operator = pytest.mark.parametrize("kind", [Hessian, GGN, EmpiricalFisher])
+
+
+class VolumeNetWithUnusedLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.unused, self.head = nn.Conv3d(1, 2, 2), nn.Linear(3, 3), nn.Linear(16, 3)
+
+    def forward(self, volume):
+        return self.head(self.conv(volume).tanh().flatten(1))
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(3, 4), *middle, nn.Tanh(), nn.Linear(4, 3))
+
+
+def labels(*shape):
+    """Classes, of which those of samples 4 and 5 are ignored."""
+    return torch.randint(3, (9, *shape)).index_fill(0, torch.tensor([4, 5]), -100)
+
+
+def token_loss(out, y):
+    return 2 * F.cross_entropy(out.flatten(0, 1), y.flatten())
+
+
+PROBLEMS = {
+    "classifier": lambda: (mlp(), nn.CrossEntropyLoss(torch.rand(3).double()), torch.randn(9, 3), labels()),
+    "summed regression": lambda: (mlp(), nn.MSELoss(reduction="sum"), torch.randn(9, 3), torch.randn(9, 3).double()),
+    "volumes": lambda: (VolumeNetWithUnusedLayer(), F.cross_entropy, torch.randn(9, 1, 3, 3, 3), labels()),
+    "tokens": lambda: (mlp(), token_loss, torch.randn(9, 2, 3), labels(2)),
+}
+
+
+def problem(name="classifier"):
+    torch.manual_seed(0)
+    model, loss_fn, x, y = PROBLEMS[name]()
+    return model.double(), loss_fn, x.double(), y
+
+
+def cut(x, y, sizes=(4, 2, 3)):
+    return list(zip(x.split(sizes), y.split(sizes)))
+
+
+def dense(kind, model, loss_fn, x, y):
+    named = dict(model.named_parameters())
+    theta = parameters_to_vector(named.values()).detach()
+
+    def predict(theta):
+        parts = theta.split([param.numel() for param in named.values()])
+        return torch.func.functional_call(model, {n: part.view_as(named[n]) for n, part in zip(named, parts)}, x)
+
+    if kind is Hessian:
+        return hessian(lambda theta: loss_fn(predict(theta), y), theta)
+    f, J = predict(theta), jacobian(predict, theta).reshape(-1, len(theta))
+    if kind is GGN:
+        return J.T @ hessian(lambda f: loss_fn(f, y), f).reshape(len(J), len(J)) @ J
+    g = (jacobian(lambda f: loss_fn(f, y), f).reshape(-1, 1) * J).reshape(len(x), -1, len(theta)).sum(1)
+    return g.T @ g
+
+
+@cache
+def reference(kind, name="classifier"):
+    return dense(kind, *problem(name))
+
+
+def to_dense(operator):
+    return operator @ torch.eye(operator.shape[1], dtype=operator.dtype)
+
+
+@every_operator
+@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("sizes", [9, (4, 2, 3)], ids=["one batch", "uneven batches"])
+def test_matrix(kind, name, sizes):
+    model, loss_fn, x, y = problem(name)
+    assert_close(to_dense(kind(model, loss_fn, cut(x, y, sizes))), reference(kind, name), rtol=1e-10, atol=1e-12)
+
+
+@every_operator
+def test_an_extended_model_gives_the_same_matrix(kind):
+    model, loss_fn, x, y = problem()
+    assert_close(to_dense(kind(extend(model), extend(loss_fn), cut(x, y))), reference(kind))
+
+
+@every_operator
+def test_vectors_lists_and_scipy(kind):
+    model, loss_fn, x, y = problem()
+    operator, matrix = kind(model, loss_fn, cut(x, y)), reference(kind)
+    parts = [torch.randn_like(param) for param in model.parameters()]
+    vector, columns = parameters_to_vector(parts), torch.randn(31, 2, dtype=torch.float64)
+    assert operator.shape == (31, 31)
+    assert_close(operator @ vector, matrix @ vector)
+    assert_close(operator @ columns[:, :0], columns[:, :0])
+    assert [part.shape for part in operator @ parts] == [part.shape for part in parts]
+    assert_close(parameters_to_vector(operator @ parts), matrix @ vector)
+    np.testing.assert_allclose(operator.to_scipy() @ vector.numpy()[::-1], matrix @ vector.flip(0))
+    np.testing.assert_allclose(operator.to_scipy().T @ columns.numpy(), matrix @ columns)
+
+
+@every_operator
+def test_subsets_keep_their_order_and_frozen_parameters_get_zeros(kind):
+    model, loss_fn, x, y = problem()
+    model[0].bias.requires_grad_(False)
+    assert kind(model, loss_fn, cut(x, y)).shape == (27, 27)
+
+    entries = torch.cat([torch.arange(28, 31), torch.arange(12, 16), torch.arange(12)])
+    expected = reference(kind)[entries][:, entries]
+    expected[3:7] = expected[:, 3:7] = 0
+    assert_close(to_dense(kind(model, loss_fn, cut(x, y), [model[2].bias, model[0].bias, model[0].weight])), expected)
+    assert not to_dense(kind(model, loss_fn, cut(x, y), [model[0].bias])).any()
+
+
+@every_operator
+def test_only_unused_parameters(kind):
+    model, loss_fn, x, y = problem("volumes")
+    assert_close(to_dense(kind(model, loss_fn, cut(x, y), model.unused.parameters())), torch.zeros(12, 12).double())
+
+
+@every_operator
+def test_dict_inputs_from_a_shuffling_loader_in_float32_without_grad_mode(kind):
+    model, loss_fn, x, y = problem("volumes")
+    loader = DataLoader([({"volume": volume}, label) for volume, label in zip(x.float(), y)], 4, shuffle=True)
+    with torch.no_grad():
+        matrix = to_dense(kind(model.float(), loss_fn, loader))
+    assert_close(matrix, reference(kind, "volumes").float())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_grad_and_buffers_stay_as_they_were(training):
+    _, loss_fn, x, y = problem()
+    model = mlp(nn.BatchNorm1d(4)).double().train(training)
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    before = [buffer.clone() for buffer in model.buffers()]
+    matrix = to_dense(Hessian(model, loss_fn, [(x, y)]))
+    assert_close(list(model.buffers()), before, rtol=0, atol=0)
+    assert model[0].weight.grad.eq(1).all()
+    assert model[0].bias.grad is None
+    assert_close(matrix, dense(Hessian, model, loss_fn, x, y))
+
+
+@every_operator
+def test_the_graph_of_a_single_batch_is_reused(kind):
+    model, loss_fn, x, y = problem()
+    operator, calls = kind(model, loss_fn, DataLoader(TensorDataset(x, y), batch_size=9)), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    for vector in torch.randn(3, 31, dtype=torch.float64):
+        assert_close(operator @ vector, reference(kind) @ vector)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("batch_size", [9, 4])
+def test_augmentation_is_refused(batch_size):
+    model, loss_fn, x, y = problem()
+
+    def augment(rows):
+        return x[rows] + 1e-3 * torch.randn_like(x[rows]), y[rows]
+
+    operator = Hessian(model, loss_fn, DataLoader(range(9), batch_size, collate_fn=augment))
+    for _ in range(2):
+        with pytest.raises(UnsupportedError, match="differs between passes.*augmentation"):
+            operator @ torch.ones(31)
+
+
+def test_dropout_is_refused():
+    model, loss_fn, x, y = problem()
+    model.insert(1, nn.Dropout(0.1))
+    with pytest.raises(UnsupportedError, match="'1' applies dropout"):
+        Hessian(model, loss_fn, cut(x, y))
+    assert_close(to_dense(Hessian(model.eval(), loss_fn, cut(x, y))), reference(Hessian))
+
+    model.register_forward_hook(lambda module, inputs, output: F.dropout(output))
+    with pytest.raises(UnsupportedError, match="differs between passes.*dropout"):
+        Hessian(model, loss_fn, [(x, y)]) @ torch.ones(31)
+
+
+def test_changed_parameters_are_refused():
+    model, loss_fn, x, y = problem()
+    operator = Hessian(model, loss_fn, [(x, y)])
+    operator @ torch.ones(31)
+    model[0].bias.data += 1e-4
+    with pytest.raises(UnsupportedError, match="parameters have changed"):
+        operator @ torch.ones(31)
+
+
+def test_bad_input_is_explained():
+    model, loss_fn, x, y = problem()
+    with pytest.raises(TypeError, match=r"list\(data\)"):
+        Hessian(model, loss_fn, iter(cut(x, y)))
+    for params, message in [([], "empty"), ([x], r"params\[0\]"), ([model[0].bias] * 2, "twice")]:
+        with pytest.raises(ValueError, match=message):
+            Hessian(model, loss_fn, cut(x, y), params)
+
+    operator = Hessian(model, loss_fn, cut(x, y))
+    with pytest.raises(ValueError, match=r"D = 31, got \[2, 31\]"):
+        operator @ torch.ones(2, 31)
+    with pytest.raises(ValueError, match="one tensor for each parameter"):
+        operator @ [torch.ones(31)]
+    with pytest.raises(TypeError, match="to_scipy"):
+        operator @ np.ones(31)
+    with pytest.raises(TypeError, match="real"):
+        operator @ torch.ones(31, dtype=torch.complex64)
