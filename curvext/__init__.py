@@ -6,6 +6,7 @@ from curvext._engine.explanation import explain
 from curvext._engine.hooks import disable, extend, unextend
 from curvext._errors import SlowPathWarning, UnsupportedError
 from curvext._layers.user import register_rule
+from curvext._verify.report import verify
 
 backpack = extract
 
@@ -20,4 +21,5 @@ __all__ = [
     "extract",
     "register_rule",
     "unextend",
+    "verify",
 ]

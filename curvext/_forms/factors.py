@@ -31,6 +31,17 @@ def _moment(sides: Sequence[Side], sum_positions: bool, diagonal: bool, scratch:
     return second_moment([sums.flatten(0, -2)], diagonal) / sums.shape[-2]
 
 
+class FactorList(list[Tensor]):
+    """The factors, with what it takes to merge those of several batches. It is copied and pickled as a plain list."""
+
+    input_factor: int | None = None  # Where A stands, if there is one.
+    weight: float = 0  # A is an average with this weight.
+    reached = True  # False for the zeros of a parameter that the loss does not reach.
+
+    def __reduce__(self) -> tuple:
+        return list, (), None, iter(self)
+
+
 class InputMoments:
     """The factors A of one pass. Extensions share them, and so do neighbouring layers with one input."""
 
@@ -66,7 +77,7 @@ class Factors(Reduction):
         # The sides that an ordinary layer would have, until a form shows the real ones.
         self.widths = (self.shape[0], prod(self.shape[1:])) if len(self.shape) > 1 else (prod(self.shape),)
         self.a: Tensor | None = None
-        self.inputs_first = False
+        self.inputs_first, self.weight = False, 0
         self.diagonal: Tally | None = None
         self.capped = False  # Whether `max_dim` turned a factor into a diagonal.
 
@@ -83,6 +94,7 @@ class Factors(Reduction):
         if self.a is None:
             self.a = self.inputs.factor(self.parameter, parts, self.approx, self.max_dim, self.scratch)
             self.inputs_first = parts[0].inputs_first
+            self.weight = sum(part.rows for part in parts) if self.approx == "expand" else self.n
         sides = [part.sides()[0] for part in parts]
         self.accumulate(_moment(sides, self.approx != "expand", outputs.width > self.max_dim, self.scratch), place.sign)
         return True
@@ -98,10 +110,15 @@ class Factors(Reduction):
             self.diagonal.need(Squares)
         self.diagonal.add(form, place)
 
-    def result(self) -> list[Tensor]:
+    def result(self) -> FactorList:
         if self.diagonal is not None:
-            return [self.diagonal.need(Squares).result().flatten()]
+            return FactorList([self.diagonal.need(Squares).result().flatten()])
         if self.value is None:
-            return [self.zeros(w) if w > self.max_dim else self.zeros(w, w) for w in self.widths]
-        factors = [factor.to(self.dtype) for factor in (self.value, self.a) if factor is not None]
-        return factors[::-1] if self.inputs_first else factors
+            factors = FactorList(self.zeros(w) if w > self.max_dim else self.zeros(w, w) for w in self.widths)
+            factors.reached = False
+            return factors
+        factors = FactorList([self.value.to(self.dtype)])
+        if self.a is not None:
+            factors.input_factor, factors.weight = 0 if self.inputs_first else 1, self.weight
+            factors.insert(factors.input_factor, self.a.to(self.dtype))
+        return factors

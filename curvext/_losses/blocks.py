@@ -103,7 +103,10 @@ class BlockRoot(Root):
             units = blocks.new_zeros(span.stop - span.start, self.length + 1).scatter_(1, members.T[span], 1)
             products = torch.nn.functional.pad(self._multiply(units[:, :-1]), (0, 1))
             blocks[:, span] = products[:, members].transpose(0, 1)
-        values, vectors = torch.linalg.eigh(blocks)
+        values, vectors = blocks.new_empty(count, size), blocks
+        for span in spans(count, chunk_size(self.device) // size**2):
+            # In single precision LAPACK can return NaN for blocks with many zeros.
+            values[span], vectors[span] = map(self._finite, torch.linalg.eigh(blocks[span].double()))
         # Rounding leaves a singular block with tiny eigenvalues of either sign.
         noise = 8 * size * torch.finfo(self.dtype).eps * values.abs().amax(1, keepdim=True)
         return values.where((values > noise / size) | (values < -noise.max()), 0), vectors

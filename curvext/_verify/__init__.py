@@ -1,0 +1,1 @@
+"""`verify`: the extensions against plain autograd, on the user's own model."""
