@@ -1,6 +1,7 @@
 """Per-sample gradients and curvature from one backward pass."""
 
 from curvext import extensions
+from curvext._accumulate import accumulate
 from curvext._engine.context import extract
 from curvext._engine.explanation import explain
 from curvext._engine.hooks import disable, extend, unextend
@@ -13,6 +14,7 @@ backpack = extract
 __all__ = [
     "SlowPathWarning",
     "UnsupportedError",
+    "accumulate",
     "backpack",
     "disable",
     "explain",

@@ -11,8 +11,7 @@ from torch import Tensor
 # Elements of one chunk of work. A CPU wants them in its cache; an accelerator wants few, large launches.
 _CHUNK = {"cpu": 2**20}
 _ACCELERATOR_CHUNK = 2**26
-_HUGE_PAGE_BYTES = 2**22  # From this size on NumPy asks for huge pages, which saves most page faults.
-_ALIGNMENT = 64
+_HUGE_PAGE = 2**21  # Bytes. NumPy asks for huge pages for arrays of twice this size, which saves most page faults.
 
 
 def chunk_size(device: torch.device) -> int:
@@ -21,6 +20,8 @@ def chunk_size(device: torch.device) -> int:
 
 def spans(count: int, most: int) -> Iterator[slice]:
     """Cut `range(count)` into the fewest nearly equal slices of at most `most` items (and at least one)."""
+    if 0 < count <= most:
+        return iter([slice(0, count)])
     pieces = -(-count // max(most, 1))
     return (slice(i * count // pieces, (i + 1) * count // pieces) for i in range(pieces))
 
@@ -32,11 +33,18 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return uninitialised memory, like `torch.empty` but quicker to touch for the first time."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+    if device.type != "cpu" or size < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype, device=device)
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    raw = np.empty(size + _HUGE_PAGE, np.uint8)
+    start = -raw.ctypes.data % _HUGE_PAGE
     return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape).detach()
+
+
+def output(shape: Sequence[int], like: Tensor) -> Tensor | None:
+    """Return a value for `out=`: none if torch's own allocation is as good, or while autograd records."""
+    if prod(shape) * like.itemsize < _HUGE_PAGE or not like.is_cpu or torch.is_grad_enabled():
+        return None
+    return None if torch._C._are_functorch_transforms_active() else allocate(shape, like.dtype, like.device)
 
 
 def available_bytes(device: torch.device) -> int:

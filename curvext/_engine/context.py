@@ -2,21 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
-from torch.overrides import TorchFunctionMode
 
 from curvext._engine.explanation import Explanation
 from curvext._engine.gradient_pass import BackwardCall
 from curvext._engine.graph import Graph
 from curvext._engine.plan import Plan
-from curvext._engine.recording import leave_mode
 from curvext._engine.results import remove_results
 from curvext._engine.run import Extension, Run
 from curvext._errors import UnsupportedError
+from curvext._graph.modes import Interceptor, leave_mode, unintercepted
 
 # What each way to start a backward pass calls its roots and their cotangents.
 _ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
@@ -27,7 +27,7 @@ _ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
 _SIGNATURES = {func: inspect.signature(func) for func in _ENTRY_POINTS}
 
 
-class extract(TorchFunctionMode):  # noqa: N801
+class extract(Interceptor):  # noqa: N801
     """A context in which each backward pass also computes the extensions.
 
     Each leaves its result on every trainable parameter of the extended model, under its `savefield`.
@@ -67,9 +67,28 @@ class extract(TorchFunctionMode):  # noqa: N801
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or torch._C._are_functorch_transforms_active():
             return func(*args, **kwargs)
-        call = self._parse(func, _SIGNATURES[func].bind(*args, **kwargs).arguments)
-        if call is None:
-            return func(*args, **kwargs)
+        with unintercepted() as outer:
+            call = _parse(func, _SIGNATURES[func].bind(*args, **kwargs).arguments)
+            return reduce(extract._within, outer[::-1], self)._run(call) if call else func(*args, **kwargs)
+
+    def _within(self, outer: "extract") -> "extract":
+        """Return one context for two nested ones. Where both write an attribute, the inner one does."""
+        hooks = [hook for hook in (self._hook, outer._hook) if hook]
+
+        def call_hooks(module: nn.Module) -> None:
+            for hook in hooks:
+                hook(module)
+
+        return extract(
+            *{extension.savefield: extension for extension in outer._extensions + self._extensions}.values(),
+            extension_hook=call_hooks if hooks else None,
+            debug=self._debug or outer._debug,
+            retain_graph=self._retain_graph or outer._retain_graph,
+            allow_coupling=self._allow_coupling or outer._allow_coupling,
+        )
+
+    def _run(self, call: BackwardCall) -> Any:
+        call.retain_graph |= self._retain_graph
         wanted = None if call.inputs is None else [t for t in map(_as_tensor, call.inputs) if t is not None]
         graph = Graph(call.roots, wanted)
         if not graph.parameters and (graph.calls or wanted is not None and not _any_parameter(wanted)):
@@ -81,22 +100,23 @@ class extract(TorchFunctionMode):  # noqa: N801
             print(Explanation(plan))
         return Run(plan, call, self._hook).execute(self._extensions)
 
-    def _parse(self, func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
-        """Return the call in one form, or None for one that is left to torch."""
-        roots, cotangents = (_as_tuple(arguments.get(name)) for name in _ENTRY_POINTS[func])
-        inputs, options = _as_tuple(arguments.get("inputs")), None
-        if not roots or not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
-            return None
-        if func is torch.autograd.grad:
-            if not _any_parameter([_as_tensor(target) for target in inputs or ()]):
-                return None  # A derivative with respect to the input is part of a forward pass.
-            if arguments.get("is_grads_batched"):
-                raise UnsupportedError("extract() takes one gradient per pass. Loop instead of is_grads_batched=True.")
-            options = {name: arguments[name] for name in ("allow_unused", "materialize_grads") if name in arguments}
-        filled = torch.autograd._make_grads(roots, cotangents or (None,) * len(roots), is_grads_batched=False)
-        create_graph = bool(arguments.get("create_graph"))
-        retain_graph = create_graph if arguments.get("retain_graph") is None else arguments["retain_graph"]
-        return BackwardCall(roots, filled, inputs, retain_graph or self._retain_graph, create_graph, options)  # type: ignore[arg-type]
+
+def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
+    """Return the call in one form, or None for one that is left to torch."""
+    roots, cotangents = (_as_tuple(arguments.get(name)) for name in _ENTRY_POINTS[func])
+    inputs, options = _as_tuple(arguments.get("inputs")), None
+    if not roots or not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
+        return None
+    if func is torch.autograd.grad:
+        if not _any_parameter([_as_tensor(target) for target in inputs or ()]):
+            return None  # A derivative with respect to the input is part of a forward pass.
+        if arguments.get("is_grads_batched"):
+            raise UnsupportedError("extract() takes one gradient per pass. Loop instead of is_grads_batched=True.")
+        options = {name: arguments[name] for name in ("allow_unused", "materialize_grads") if name in arguments}
+    filled = torch.autograd._make_grads(roots, cotangents or (None,) * len(roots), is_grads_batched=False)
+    create_graph = bool(arguments.get("create_graph"))
+    retain_graph = create_graph if arguments.get("retain_graph") is None else arguments["retain_graph"]
+    return BackwardCall(roots, filled, inputs, bool(retain_graph), create_graph, options)  # type: ignore[arg-type]
 
 
 def require_extensions(extensions: tuple) -> None:

@@ -100,5 +100,7 @@ class GradientPass:
             self.tallies[index].add(form, Place())
             if index in self.adopted:
                 parameter = self.plan.graph.parameters[index]
-                self._gradients.append((parameter, self._totals.pop(index).result().to(parameter.dtype)))
+                with torch.enable_grad():  # Behind a view, autograd keeps the tensor instead of copying it.
+                    view = parameter.view_as(parameter)
+                self._gradients.append((view, self._totals.pop(index).result().to(parameter.dtype)))
         self.publisher.ready.append(index)

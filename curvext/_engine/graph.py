@@ -42,7 +42,7 @@ class Graph:
             if isinstance(content, Scored)
         }
         self.calls: list[Call] = list(dict.fromkeys(content.call for _, content in self._entries + self._returned))
-        self.models = list(dict.fromkeys(whole_model(call.root) for call in self.calls))
+        self.models = list(dict.fromkeys(whole_model(root) for call in self.calls if (root := call.root()) is not None))
         self.all_parameters = list({id(p): p for model in self.models for p in model.parameters()}.values())
         chosen = None if wanted is None else {id(tensor) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
@@ -111,8 +111,8 @@ class Graph:
     def _size(call: Call) -> int:
         if call.n is None:
             raise InputError(
-                f"The first tensor given to {type(call.root).__name__} has no axis {call.batch_dim}, or there is none, "
-                "so the input has no batch axis. Pass a batch first, or the right batch_dim to extend()."
+                f"The first tensor given to {type(call.root()).__name__} has no axis {call.batch_dim}, or there is "
+                "none, so the input has no batch axis. Pass a batch first, or the right batch_dim to extend()."
             )
         return call.n
 
@@ -160,7 +160,7 @@ class Graph:
     def locate(self, op: Op) -> str:
         """Name the module that ran an operation."""
         number = op.sequence_number
-        for module in (module for call in self.calls for span, module in call.spans if number in span):
+        for module in (module() for call in self.calls for span, module in call.spans if number in span):
             names = (name for model in self.models for name, part in model.named_modules() if part is module)
             name = next(names, "")
             return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"

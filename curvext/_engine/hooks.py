@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.utils.hooks import RemovableHandle
 
-from curvext._engine.recording import Recorder, Scored, leave_mode, note, tensors_in
+from curvext._engine.recording import Recorder, Scored, note, tensors_in
 from curvext._engine.results import remove_all_results
+from curvext._graph.modes import leave_mode
 from curvext._graph.ops import next_sequence_number
 from curvext._layers.user import tap
 
@@ -46,18 +47,19 @@ class _State(threading.local):
 _state = _State()
 
 
-def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch_dim: int = 0) -> M:
+def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch_dim: int | None = None) -> M:
     """Prepare a model or a loss for `extract`, in place, and return it. Doing so twice changes nothing.
 
     Args:
         module: Any module. Extending the loss is optional.
         debug: Print the name of each module that is extended.
         use_converter: Has no effect, since no model needs converting. It lets BackPACK scripts run.
-        batch_dim: The axis of the model's first tensor argument that counts the samples.
+        batch_dim: The axis of the model's first tensor argument that counts the samples. By default 0, or
+            what an earlier call set.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"extend takes an nn.Module, not {type(module).__name__}. A loss function needs no extending.")
-    if not isinstance(batch_dim, int):
+    if not isinstance(batch_dim, int | None):
         raise TypeError(f"batch_dim must be an integer, not {batch_dim!r}.")
     for name, part in module.named_modules():
         if part is not module and isinstance(part, torch.jit.ScriptModule):  # It takes no hooks, and needs none.
@@ -65,7 +67,8 @@ def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch
         mark = vars(part).get(_MARK)
         handles = mark.handles if mark else _add_hooks(part)
         is_model = part is module and (mark is None or mark.model is not None)
-        vars(part)[_MARK] = Extended(part if is_model else None, batch_dim, handles)
+        axis = (mark.batch_dim if mark else 0) if batch_dim is None else batch_dim
+        vars(part)[_MARK] = Extended(part if is_model else None, axis, handles)
         if debug:
             print(f"Extended {name or 'the root'}: {type(part).__name__}")
     return module
@@ -134,7 +137,9 @@ def whole_model(root: nn.Module) -> nn.Module:
 
 
 def _steps_aside() -> bool:
-    return torch.compiler.is_compiling() or _state.disabled or torch._C._are_functorch_transforms_active()
+    if torch.compiler.is_compiling():
+        return True
+    return _state.disabled or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
@@ -145,7 +150,7 @@ def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
         leave_mode(recorder)
         recorder = _state.recorder = None
     if recorder is None:
-        if not torch.is_grad_enabled() or isinstance(module, _Loss):
+        if not torch.is_grad_enabled() or (isinstance(module, _Loss) and not _has_parameters(module)):
             return
         recorder = _state.recorder = Recorder(module, vars(module)[_MARK].batch_dim, (args, kwargs), sys._getframe(1))
         recorder.__enter__()
@@ -165,7 +170,7 @@ def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = Non
         leave_mode(recorder)
         _state.recorder = None
     output = tap(module, args, output, start)
-    recorder.call.spans.append((range(start, next_sequence_number()), module))
+    recorder.call.spans.append((range(start, next_sequence_number()), weakref.ref(module)))
     if is_root and _is_custom_loss(module, output):
         _note_loss((args, kwargs), output)
     elif is_root:
@@ -174,7 +179,11 @@ def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = Non
 
 
 def _is_custom_loss(module: nn.Module, output: Any) -> bool:
-    return isinstance(output, Tensor) and output.ndim == 0 and next(module.parameters(), None) is None
+    return isinstance(output, Tensor) and output.ndim == 0 and not _has_parameters(module)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def _note_loss(arguments: tuple, output: Any) -> None:

@@ -12,7 +12,7 @@ from curvext._graph.ops import Edge, Op, below
 from curvext._graph.sweep import Step
 from curvext._layers.general import kept_order
 from curvext._layers.rule import Rule, find_rule
-from curvext._layers.user import TAP, interior
+from curvext._layers.user import TAP, interior, rehearse
 from curvext._losses.cut import Cut
 from curvext._samples.layout import Layout, Mixing, Search
 from curvext._samples.owners import reshaped
@@ -121,6 +121,8 @@ class Plan:
         uses = [self._use(op, slot) for slot in live if op.input(slot).op in self.layout.shared]
         if op.kind == TAP:
             own = [use for use in uses if use.slot and use.rule and op in self._interiors]
+            if own:
+                rehearse(op)
             for inner in self._interiors.get(op, ()):
                 self.tapped[inner] |= sum(use.edge.op.reach for use in own)
             uses = own + [use._replace(rule=None) for use in uses if not use.slot]

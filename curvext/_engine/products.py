@@ -11,6 +11,7 @@ from curvext._engine.graph import Graph
 from curvext._engine.hooks import extended
 from curvext._engine.objective import Objective, require_predictions, seed_columns
 from curvext._engine.plan import Plan
+from curvext._graph.modes import unintercepted
 from curvext._graph.ops import Edge
 from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable, vector_jacobian_product
 from curvext._losses.curvature import Curvature
@@ -40,6 +41,7 @@ class Jacobian:
         tangents = vector_jacobian_product(transposed[which], dummies, vectors)
         return {edge: tangent[None] for edge, tangent in zip(self.edges, tangents) if tangent is not None}
 
+    @unintercepted()
     def transposed_times(self, columns: Columns, which: slice = slice(None)) -> list[Tensor]:
         parameters = self.parameters[which]
         if not columns:

@@ -5,6 +5,7 @@ The notes live in the nodes' metadata, so they die with the graph.
 
 import dataclasses
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
 from curvext._graph.ops import Node, next_sequence_number
 from curvext._layers.recurrent import unfused
@@ -26,13 +27,16 @@ NOTES = "curvext"
 
 @dataclass(eq=False)
 class Call:
-    """One call of an extended module that no other encloses."""
+    """One call of an extended module that no other encloses.
 
-    root: nn.Module
+    It refers to modules weakly: one that keeps an activation would else close a cycle that Python cannot see.
+    """
+
+    root: weakref.ref[nn.Module]
     batch_dim: int
     n: int | None = None  # None if the input has no such axis.
     # The sequence numbers of the nodes that each module made, innermost module first.
-    spans: list[tuple[range, nn.Module]] = field(default_factory=list)
+    spans: list[tuple[range, weakref.ref[nn.Module]]] = field(default_factory=list)
 
 
 class Entry(NamedTuple):
@@ -81,20 +85,12 @@ def _made_since(tensor: Tensor, start: int) -> Iterator[Tensor]:
             yield candidate
 
 
-def leave_mode(mode: TorchFunctionMode) -> None:
-    """Take a mode off the stack, even if an interrupted forward pass has left another on top of it."""
-    if mode in _get_current_function_mode_stack():
-        above = list(iter(_pop_mode, mode))
-        for other in reversed(above):
-            _push_mode(other)
-
-
 class Recorder(TorchFunctionMode):
     """Watches one `Call`."""
 
     def __init__(self, root: nn.Module, batch_dim: int, arguments: tuple, frame: FrameType) -> None:
         super().__init__()
-        self.call, self.frame, self.tracker = Call(root, batch_dim), frame, Tracker()
+        self.call, self.frame, self.tracker = Call(weakref.ref(root), batch_dim), frame, Tracker()
         self.open: list[tuple[nn.Module, int]] = []
         inputs = list(tensors_in(arguments))
         for tensor in inputs:
@@ -106,7 +102,7 @@ class Recorder(TorchFunctionMode):
             shape = tuple(inputs[0].shape)
             self.call.n, self.call.batch_dim = shape[batch_dim], batch_dim % len(shape)
             layout = along(len(shape), self.call.batch_dim, self.call.n)
-            self.tracker[inputs[0]] = Trace(shape, lambda: layout)
+            self.tracker[inputs[0]] = Trace(shape, lambda: layout, axis=self.call.batch_dim)
 
     def is_running(self) -> bool:
         """Hooks do not hear of a KeyboardInterrupt, so ask the stack."""

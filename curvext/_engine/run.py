@@ -157,8 +157,8 @@ class Run:
             warn("These results are exact, but take the slow path.\n" + "\n".join(lines), SlowPathWarning)
         if self.plan.penalized:
             warn(
-                "A term of the loss depends on parameters alone, as weight decay does. It belongs to no sample, so it "
-                "is in .grad but left out of the other results. Use the optimizer's weight_decay to avoid this warning."
+                "A term of the loss depends on parameters alone, as weight decay does, or was computed under "
+                "disable(). It belongs to no sample, so it is in .grad but left out of the other results."
             )
 
     def _warn_of_diagonals(self) -> None:

@@ -1,7 +1,6 @@
 """What every form can do, and the forms that have no structure to exploit."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from math import prod
 from typing import Self
 
@@ -9,6 +8,15 @@ import torch
 from torch import Tensor
 
 from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+
+_LONGEST_FOR_NORM = 2**14  # `vector_norm` needs no temporary, but loses digits on long vectors.
+
+
+def squared_lengths(vectors: Tensor) -> Tensor:
+    """Return Σ x² over the last axis."""
+    if torch.is_grad_enabled() or vectors.shape[-1] > _LONGEST_FOR_NORM:
+        return vectors.square().sum(-1)
+    return torch.linalg.vector_norm(vectors, dim=-1).square_()
 
 
 class Form:
@@ -45,8 +53,11 @@ class Form:
         return Lazy(self, shape, lambda *span: function(self.block(*span)), self.calls_nodes)
 
     def reshaped(self, shape: Sequence[int]) -> Self:
-        form = copy(self)
-        form.shape = tuple(shape)
+        return self if shape == self.shape else self._changed(shape=tuple(shape))
+
+    def _changed(self, **fields: object) -> Self:
+        form = object.__new__(type(self))  # `copy.copy` takes several times as long.
+        vars(form).update(vars(self), **fields)
         return form
 
     def transposed(self) -> "Form":
@@ -103,6 +114,12 @@ class Dense(Form):
 
     def picked(self, samples: Sequence[int]) -> Form:
         return Dense(self.dense()[:, list(samples)])
+
+    def total(self, weights: Tensor | None = None) -> Tensor | None:
+        return self.values.sum((0, 1)).view(self.shape) if weights is None else None
+
+    def norms(self) -> Tensor:
+        return squared_lengths(self.values.reshape(self.n, self.footprint))
 
 
 class Lazy(Form):

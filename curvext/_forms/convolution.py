@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Form
-from curvext._forms.outer import Factored
+from curvext._forms.outer import Factored, Outer
 from curvext._forms.patches import Geometry, Patches
 from curvext._forms.sides import Pixels, Side
 from curvext._memory import Scratch, at_least_float32, chunk_size, spans
@@ -71,6 +71,19 @@ class Convolution(Factored):
         for i in spans(self.n, 4 * chunk_size(self.device) // maps[0].numel()):
             total += self._kernel_gradient((maps[i] * weights[i]).flatten(0, 1), images[i].flatten(0, 1))
         return total.view(self.shape)
+
+    def norms(self) -> Tensor | None:
+        """On a few pixels a kernel's gradients are far larger than the Gram matrices of its patches."""
+        positions, geometry = self._frames * self._pixels, self.geometry
+        if geometry.groups > 1 or 4 * positions > min(self.kernel[0], prod(self.kernel[1:])):
+            return None
+
+        def norms_of(samples: slice) -> Tensor | None:
+            patches = geometry.patches(self.images[0, samples].flatten(0, 1), self._frames, Scratch())[:, 0]
+            return Outer(self.maps[:, samples].movedim(3, -1).flatten(2, -2), patches, self.rows).norms()
+
+        chunks = spans(self.n, chunk_size(self.device) // (positions * prod(self.kernel[1:])))
+        return torch.cat([norms_of(samples) for samples in chunks])  # type: ignore[misc]
 
     def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:
         """Return the ordinary gradient of `copies` such convolutions, side by side along the channels."""

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from curvext._forms.base import Form
 from curvext._forms.joined import Sum
+from curvext._forms.moment import Moment
 from curvext._forms.outer import Factored
 from curvext._forms.reductions import Squares
-from curvext._forms.sides import Side, second_moment
+from curvext._forms.sides import Side
 from curvext._forms.tally import Place, Reduction, Tally
 from curvext._memory import Scratch
 
@@ -24,11 +25,13 @@ def factored_parts(form: Form) -> Sequence[Factored] | None:
     return factored if len(form.shape) > 1 and len(factored) == len(parts) and len(splits) == 1 else None
 
 
-def _moment(sides: Sequence[Side], sum_positions: bool, diagonal: bool, scratch: Scratch) -> Tensor:
-    if not sum_positions:
-        return reduce(Tensor.add_, (side.moment(diagonal, scratch) for side in sides))
-    sums = reduce(torch.add, (side.sums() for side in sides))
-    return second_moment([sums.flatten(0, -2)], diagonal) / sums.shape[-2]
+def _add_sides(moment: Moment, sides: Sequence[Side], sum_positions: bool, scale: float, scratch: Scratch) -> Moment:
+    if sum_positions:
+        sums = reduce(torch.add, (side.sums() for side in sides))
+        return moment.add_rows(sums.flatten(0, -2), scale / sums.shape[-2])
+    for side in sides:
+        side.add_to(moment, scale, scratch)
+    return moment
 
 
 class FactorList(list[Tensor]):
@@ -62,8 +65,9 @@ class InputMoments:
                 self._by_parameter[name] = self._latest[2]
                 return self._latest[2].clone()
         n, rows = parts[0].n, sum(part.rows for part in parts)
-        moment = _moment(sides, approx == "reduce", sides[0].always_diagonal or sides[0].width > max_dim, scratch)
-        moment = moment.div_({"expand": rows, "reduce": rows**2 / n, "backpack": n}[approx])
+        divisor = {"expand": rows, "reduce": rows**2 / n, "backpack": n}[approx]
+        empty = Moment(sides[0].width, sides[0].always_diagonal or sides[0].width > max_dim)
+        moment = _add_sides(empty, sides, approx == "reduce", 1 / divisor, scratch).result()
         self._by_parameter[name], self._latest = moment, (content, sides, moment)
         return moment
 
@@ -77,6 +81,7 @@ class Factors(Reduction):
         # The sides that an ordinary layer would have, until a form shows the real ones.
         self.widths = (self.shape[0], prod(self.shape[1:])) if len(self.shape) > 1 else (prod(self.shape),)
         self.a: Tensor | None = None
+        self.b: Moment | None = None  # Or the exact block.
         self.inputs_first, self.weight = False, 0
         self.diagonal: Tally | None = None
         self.capped = False  # Whether `max_dim` turned a factor into a diagonal.
@@ -95,15 +100,16 @@ class Factors(Reduction):
             self.a = self.inputs.factor(self.parameter, parts, self.approx, self.max_dim, self.scratch)
             self.inputs_first = parts[0].inputs_first
             self.weight = sum(part.rows for part in parts) if self.approx == "expand" else self.n
-        sides = [part.sides()[0] for part in parts]
-        self.accumulate(_moment(sides, self.approx != "expand", outputs.width > self.max_dim, self.scratch), place.sign)
+        self.b = self.b or Moment(outputs.width, outputs.width > self.max_dim)
+        _add_sides(self.b, [part.sides()[0] for part in parts], self.approx != "expand", place.sign, self.scratch)
         return True
 
     def _add_block(self, form: Form, place: Place) -> None:
         size = prod(self.shape)
         if size <= self.max_dim:
-            rows = (block.reshape(block.shape[0] * block.shape[1], size) for *_, block in form.blocks(self.scratch))
-            self.accumulate(second_moment(rows, diagonal=False), place.sign)
+            self.b = self.b or Moment(size)
+            for *_, block in form.blocks(self.scratch):
+                self.b.add_rows(block.reshape(block.shape[0] * block.shape[1], size), place.sign)
             return
         if self.diagonal is None:
             self.diagonal, self.capped = Tally(self.parameter, self.n, self.scratch), True
@@ -113,11 +119,11 @@ class Factors(Reduction):
     def result(self) -> FactorList:
         if self.diagonal is not None:
             return FactorList([self.diagonal.need(Squares).result().flatten()])
-        if self.value is None:
+        if self.b is None:
             factors = FactorList(self.zeros(w) if w > self.max_dim else self.zeros(w, w) for w in self.widths)
             factors.reached = False
             return factors
-        factors = FactorList([self.value.to(self.dtype)])
+        factors = FactorList([self.b.result().to(self.dtype)])
         if self.a is not None:
             factors.input_factor, factors.weight = 0 if self.inputs_first else 1, self.weight
             factors.insert(factors.input_factor, self.a.to(self.dtype))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from curvext._forms.base import Form
+from curvext._forms.base import Form, squared_lengths
 from curvext._forms.sides import Side, Vectors
-from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+from curvext._memory import Scratch, at_least_float32, chunk_size, output, spans
 
 
 class Factored(Form):
@@ -25,8 +25,9 @@ class Outer(Factored):
     """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
 
     def __init__(self, outputs: Tensor, inputs: Tensor, rows: int, inputs_first: bool = False) -> None:
-        dtype = torch.promote_types(outputs.dtype, inputs.dtype)
-        self.outputs, self.inputs = at_least_float32(outputs.to(dtype)), at_least_float32(inputs.to(dtype))
+        self.outputs, self.inputs = at_least_float32(outputs), at_least_float32(inputs)
+        if self.outputs.dtype != self.inputs.dtype:
+            self.outputs, self.inputs = self.outputs.double(), self.inputs.double()
         self.rows, self.inputs_first, self.positions = rows, inputs_first, inputs.shape[1]
         self.matrix = tuple(side.shape[-1] for side in self.ordered(outputs, inputs))
         super().__init__(len(outputs), len(inputs), self.matrix, outputs.device)
@@ -43,7 +44,7 @@ class Outer(Factored):
     def transposed(self) -> Form:
         if self.shape != self.matrix:
             return super().transposed()
-        return Outer(self.outputs, self.inputs, self.rows, not self.inputs_first)
+        return self._changed(inputs_first=not self.inputs_first, matrix=self.matrix[::-1], shape=self.matrix[::-1])
 
     def picked(self, samples: Sequence[int]) -> Form:
         return self.like(self.outputs[:, list(samples)], self.inputs[list(samples)])
@@ -68,12 +69,12 @@ class Outer(Factored):
         if weights is not None:
             weights = weights.to(left)[:, None, None]
             left, right = (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
-        return (left.flatten(0, 1).T @ right.flatten(0, 1)).view(self.shape)
+        return torch.mm(left.flatten(0, 1).T, right.flatten(0, 1), out=output(self.matrix, left)).view(self.shape)
 
     def norms(self) -> Tensor | None:
         outputs, inputs = self.outputs[0], self.inputs
         if self.positions == 1:
-            return (torch.linalg.vecdot(outputs, outputs) * torch.linalg.vecdot(inputs, inputs))[:, 0]
+            return (squared_lengths(outputs) * squared_lengths(inputs)).view(-1)
         # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
         if 2 * self.positions * sum(self.matrix) > self.footprint:
             return None

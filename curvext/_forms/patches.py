@@ -1,7 +1,8 @@
 """The patches that a convolution's kernel multiplies, as strided views, and their second moment."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from functools import lru_cache
 from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
@@ -10,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._forms.sides import Side, memory_key, second_moment
-from curvext._memory import Scratch, chunk_size, spans
+from curvext._forms.moment import Moment
+from curvext._forms.sides import Side, memory_key
+from curvext._memory import Scratch, allocate, chunk_size, spans
 
+_WIDE = 96  # Channels from which one product keeps all threads busy.
 _FEWEST_CHANNELS_TO_CORRELATE = 16  # Below this, the products of single taps are too small to run well.
 
 
@@ -73,23 +76,32 @@ class Patches(Side):
         sums = windows.sum(tuple(range(1, 1 + len(self.geometry.kernel))))
         return sums.reshape(*self.images.shape[:2], self.geometry.groups, self.width)
 
-    def moment(self, diagonal: bool, scratch: Scratch) -> Tensor:
+    def add_to(self, moment: Moment, scale: float, scratch: Scratch) -> None:
         geometry, images = self.geometry, self.images.flatten(0, 2)
+        scale /= geometry.groups
         overlaps = self.taps > 1 and set(geometry.stride) == {1} and len(geometry.kernel) <= 2
-        if overlaps and self.channels >= _FEWEST_CHANNELS_TO_CORRELATE and not diagonal:
-            moment = _moment_by_correlation(images.reshape(-1, self.channels, *images.shape[2:]), geometry, scratch)
+        if overlaps and self.channels >= _FEWEST_CHANNELS_TO_CORRELATE and not moment.diagonal:
+            by_tap = _moment_by_correlation(images.reshape(-1, self.channels, *images.shape[2:]), geometry, scratch)
+        elif geometry.prefers_channels_last(images.shape[1]):
+            by_tap = self._add_patches(Moment(self.width, moment.diagonal), images, 1, scratch).result()
         else:
-            moment = second_moment(self._rows(images, scratch), diagonal)
-            if not geometry.prefers_channels_last(images.shape[1]):
-                return moment / geometry.groups
-        by_tap = moment.view((self.taps, self.channels) * (1 if diagonal else 2))
-        by_channel = (by_tap.T if diagonal else by_tap.permute(1, 0, 3, 2)).contiguous()
-        return by_channel.view([self.width] * (1 if diagonal else 2)).div_(geometry.groups)
+            self._add_patches(moment, images, scale, scratch)
+            return
+        sides = 1 if moment.diagonal else 2
+        by_channel = by_tap.view((self.taps, self.channels) * sides).permute((1, 0, 3, 2)[: 2 * sides])
+        moment.add(
+            allocate(by_channel.shape, by_tap.dtype, by_tap.device).copy_(by_channel).view([self.width] * sides), scale
+        )
 
-    def _rows(self, images: Tensor, scratch: Scratch) -> Iterator[Tensor]:
+    def _add_patches(self, moment: Moment, images: Tensor, scale: float, scratch: Scratch) -> Moment:
         each = self.geometry.groups * prod(self.geometry.output) * self.width
-        for span in spans(len(images), 2 * chunk_size(images.device) // each):
-            yield self.geometry.patches(images[span], span.stop - span.start, scratch).flatten(0, 2)
+        # A wide moment is read and written once per chunk, so it wants at least as many rows as it has.
+        most = max(
+            chunk_size(images.device), 0 if moment.diagonal else min(self.width**2, 4 * chunk_size(images.device))
+        )
+        for span in spans(len(images), most // each):
+            moment.add_rows(self.geometry.patches(images[span], span.stop - span.start, scratch).flatten(0, 2), scale)
+        return moment
 
 
 def _moment_by_correlation(images: Tensor, geometry: Geometry, scratch: Scratch) -> Tensor:
@@ -103,26 +115,40 @@ def _moment_by_correlation(images: Tensor, geometry: Geometry, scratch: Scratch)
         geometry = Geometry(
             (1, *geometry.kernel), (1, 1), (0, *geometry.padding), (1, *geometry.dilation), 1, (1, *geometry.output)
         )
-    channels, (_, kernel_width), taps = images.shape[1], geometry.kernel, prod(geometry.kernel)
-    vertical, horizontal = (_tap_pairs(geometry, axis, images.shape[2 + axis]) for axis in range(2))
-    shifts = [shift for shift in product(vertical, horizontal) if shift >= (0, 0)]
-    moment = images.new_zeros(taps, channels, taps, channels)
+    channels, taps = images.shape[1], prod(geometry.kernel)
+    moment = allocate((taps, taps, channels, channels), images.dtype, images.device)
+    blocks, written = moment.flatten(0, 1), set()
     for span in spans(len(images), 4 * chunk_size(images.device) // images[0].numel()):
         pixels = scratch.copy("pixels", images[span].permute(2, 3, 0, 1))
-        for down, right in shifts:
-            row_pairs, column_pairs = vertical[down], horizontal[right]
-            for rows, columns in product(_segments(row_pairs), _segments(column_pairs)):
-                here = pixels[rows.start : rows.stop, columns.start : columns.stop]
-                there = pixels[rows.start + down : rows.stop + down, columns.start + right : columns.stop + right]
-                block = _correlate(here, there)
-                for (i, k, _), (j, m, _) in product(_covering(row_pairs, rows), _covering(column_pairs, columns)):
-                    moment[i * kernel_width + j, :, k * kernel_width + m] += block
-    for tap in range(taps - 1):
-        moment[tap + 1 :, :, tap] = moment[tap, :, tap + 1 :].permute(1, 2, 0)
-    return moment
+        for here, there, pairs in _rectangles(geometry, images.shape[2:]):
+            block = _correlate(pixels[here], pixels[there])
+            for pair in pairs:
+                blocks[pair].add_(block) if pair in written else blocks[pair].copy_(block)
+            written.update(pairs)
+    for first in range(taps):
+        for second in range(first, taps):
+            if first * taps + second not in written:
+                moment[first, second] = 0
+        moment[first + 1 :, first] = moment[first, first + 1 :].mT
+    return moment.transpose(1, 2)
 
 
+_Rectangle = tuple[slice, slice]
 _TapPair = tuple[int, int, range]  # Two taps, and the pixels that the first reads while both are inside the image.
+
+
+@lru_cache(maxsize=256)
+def _rectangles(geometry: Geometry, size: tuple[int, int]) -> list[tuple[_Rectangle, _Rectangle, list[int]]]:
+    """Return pairs of rectangles of pixels, each with the blocks of the upper triangle that its product adds to."""
+    vertical, horizontal = (_tap_pairs(geometry, axis, size[axis]) for axis in range(2))
+    width, taps, found = geometry.kernel[1], prod(geometry.kernel), []
+    for down, right in (shift for shift in product(vertical, horizontal) if shift >= (0, 0)):
+        for rows, columns in product(_segments(vertical[down]), _segments(horizontal[right])):
+            here = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+            there = slice(rows.start + down, rows.stop + down), slice(columns.start + right, columns.stop + right)
+            pairs = product(_covering(vertical[down], rows), _covering(horizontal[right], columns))
+            found.append((here, there, [(i * width + j) * taps + k * width + m for (i, k, _), (j, m, _) in pairs]))
+    return found
 
 
 def _tap_pairs(geometry: Geometry, axis: int, size: int) -> dict[int, list[_TapPair]]:
@@ -147,6 +173,6 @@ def _covering(pairs: list[_TapPair], segment: range) -> list[_TapPair]:
 
 def _correlate(here: Tensor, there: Tensor) -> Tensor:
     """Return Σ here · thereᵀ over the three leading axes of `[rows, columns, B, C]`, copying neither."""
-    if here.is_contiguous() and there.is_contiguous():
+    if here.is_contiguous() and there.is_contiguous() and (len(here) == 1 or here.shape[3] > _WIDE):
         return here.flatten(0, 2).T @ there.flatten(0, 2)
     return torch.bmm(here.flatten(1, 2).mT, there.flatten(1, 2)).sum(0)

@@ -7,16 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._forms.base import Form
+from curvext._forms.base import Form, squared_lengths
 from curvext._forms.outer import Outer
 from curvext._forms.tally import Place, Reduction, Tally
-from curvext._memory import Scratch, allocate, chunk_size, spans
+from curvext._memory import Scratch, allocate, chunk_size, output, spans
 
 _LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
 
 
 def _one_by_one(block: Tensor) -> bool:
     return block.is_cpu and prod(block.shape[2:]) >= _LARGE
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    """Return memory with the axes in the same order, so that sums with such tensors run straight through it."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    memory = allocate([tensor.shape[axis] for axis in order], tensor.dtype, tensor.device)
+    return memory.permute([order.index(axis) for axis in range(tensor.ndim)]).detach()
 
 
 def _as_rows(block: Tensor) -> Tensor:
@@ -38,7 +45,7 @@ class Total(Reduction):
         if not _one_by_one(block):
             return self.accumulate(block.sum((0, 1)))
         for gradient in block[0]:
-            self.accumulate(gradient.clone() if self.value is None else gradient)
+            self.accumulate(_empty_like(gradient).copy_(gradient) if self.value is None else gradient)
         return None
 
 
@@ -56,7 +63,7 @@ class Norms(Reduction):
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         rows = _as_rows(block)
         self.value = self.zeros(self.n) if self.value is None else self.value
-        self.value[samples] = torch.stack([g.dot(g) for g in rows]) if _one_by_one(block) else rows.square().sum(1)
+        self.value[samples] = torch.stack([g.dot(g) for g in rows]) if _one_by_one(block) else squared_lengths(rows)
 
 
 class Dots(Reduction):
@@ -125,7 +132,7 @@ class Squares(_SumOverColumns):
             return self.accumulate(block.square().sum((0, 1)), place.sign)
         for gradient in block.flatten(0, 1):
             if self.value is None:
-                self.accumulate(gradient.square(), place.sign)
+                self.accumulate(_empty_like(gradient).copy_(gradient).mul_(gradient), place.sign)
             else:
                 self.value.addcmul_(gradient, gradient, value=place.sign)
         return None
@@ -198,14 +205,19 @@ class Spread(Reduction):
         if self.n == 1 or not prod(self.shape):
             return
         squares, total = self.squares.result(), self.total.result()
-        spread = torch.addcmul(squares, total, total, value=-1 / self.n)
-        if not spread.is_cpu:  # Looking for lost digits would stall the device.
-            spread = spread.clamp(min=0)
-        elif torch.add(spread, squares, alpha=-(torch.finfo(self.dtype).eps ** 0.5)).min() < 0:
-            # Half the digits have cancelled somewhere, so pay for a second pass around the mean.
-            mean = total / self.n
-            spread = sum((block - mean).square().sum((0, 1)) for *_, block in form.blocks(self.scratch))  # type: ignore[assignment]
-        self.value = spread.div_(self.n)
+        self.value = torch.addcmul(squares, total, total, value=-1 / self.n, out=output(self.shape, squares))
+        if not self.value.is_cpu:  # Looking for lost digits would stall the device.
+            self.value = self.value.clamp(min=0)
+        elif self._has_cancelled(self.value, squares):
+            mean, self.value = total / self.n, None
+            for *_, block in form.blocks(self.scratch):
+                self.accumulate((block - mean).square().sum((0, 1)))
+        self.value.div_(self.n)  # type: ignore[union-attr]
+
+    def _has_cancelled(self, spread: Tensor, squares: Tensor) -> bool:
+        """Tell whether the difference has lost half its digits anywhere. A second pass around the mean is then due."""
+        least, out = torch.finfo(self.dtype).eps ** 0.5, self.scratch.take("block", self.shape, squares)
+        return bool(torch.add(spread, squares, alpha=-least, out=out).min() < 0)
 
 
 class Kept(Reduction):

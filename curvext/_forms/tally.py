@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Form
-from curvext._memory import Scratch
+from curvext._memory import Scratch, allocate
 
 R = TypeVar("R", bound="Reduction")
 
@@ -75,7 +75,11 @@ class Reduction:
         """Called when all reductions of the tally have taken the form in."""
 
     def result(self) -> Any:
-        return self.zeros(*self.result_shape) if self.value is None else self.value.to(self.dtype).contiguous()
+        if self.value is None:
+            return self.zeros(*self.result_shape)
+        if self.value.dtype != self.dtype or not self.value.is_contiguous():
+            self.value = allocate(self.result_shape, self.dtype, self.device).copy_(self.value)
+        return self.value
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)

@@ -20,6 +20,7 @@ EXPAND, REPEAT, STACK = "ExpandBackward0", "RepeatBackward0", "StackBackward0"
 T, TRANSPOSE, PERMUTE = "TBackward0", "TransposeBackward0", "PermuteBackward0"
 LAYER_NORM, GROUP_NORM, RMS_NORM = "NativeLayerNormBackward0", "NativeGroupNormBackward0", "FusedRmsNormBackward0"
 WEIGHT_NORM, LOG_SOFTMAX = "WeightNormInterfaceBackward0", "LogSoftmaxBackward0"
+MAX_POOL_2D = "MaxPool2DWithIndicesBackward0"
 IN_PLACE_ON_VIEW, AS_STRIDED = "CopySlices", "AsStridedBackward0"
 BATCH_NORM = _named("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm")
 NEGATIVE_LOG_LIKELIHOOD = _named("NllLoss NllLoss2D")

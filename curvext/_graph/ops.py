@@ -36,14 +36,14 @@ class Edge(NamedTuple):
 class Op:
     """One operation of the forward pass. Its inputs are numbered by *slot*; a constant's slot holds None."""
 
-    __slots__ = ("node", "kind", "inputs", "shapes", "dtypes", "device", "reach", "has_data", "checkpointed")
-
     def __init__(self, node: Node) -> None:
         self.node, self.kind = node, type(node).__name__
         outputs = node._input_metadata
         self.shapes: list[Shape] = [tuple(output.shape) for output in outputs]
+        self.shape = self.shapes[0]
         self.dtypes: list[torch.dtype] = [output.dtype for output in outputs]
         self.inputs: list[Edge | None] = []
+        self.sources: list[Op] = []  # The operations that made the inputs.
         self.device: torch.device  # Of the first leaf below: nodes do not tell their own.
         self.reach = 0  # Bit i is set if the output depends on parameter i.
         self.has_data = False  # Whether it depends on the model's input.
@@ -53,16 +53,8 @@ class Op:
         return self.kind.partition("Backward")[0] or self.kind
 
     @property
-    def shape(self) -> Shape:
-        return self.shapes[0]
-
-    @property
     def outputs(self) -> list[Edge]:
-        return [Edge(self, i) for i in range(len(self.shapes))]
-
-    @property
-    def sources(self) -> list["Op"]:
-        return [edge.op for edge in self.inputs if edge]
+        return [Edge(self, 0)] if len(self.shapes) == 1 else [Edge(self, i) for i in range(len(self.shapes))]
 
     @property
     def live_slots(self) -> list[int]:
@@ -150,7 +142,7 @@ def walk(roots: Iterable[Tensor | GradientEdge], known: dict[Node, Op]) -> tuple
         if links is not None:
             op = known[node]
             op.inputs = [None if source is None else Edge(known[source], output) for source, output in links]
-            sources = op.sources
+            op.sources = sources = [edge.op for edge in op.inputs if edge]
             op.device = sources[0].device if sources else _leaf_device(op)
             finished.append(op)
         elif node not in known:

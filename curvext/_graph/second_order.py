@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from curvext._errors import UnsupportedError
 from curvext._graph import kinds
+from curvext._graph.modes import unintercepted
 from curvext._graph.ops import Node, Op, walk
 from curvext._graph.sweep import Cotangents, call_node
 from curvext._graph.transposes import weight_norm
@@ -49,6 +50,7 @@ def _is_cut_off(op: Op) -> bool:
     return any(type(g.grad_fn).__name__ in kinds.NO_DERIVATIVE or (not g.requires_grad and g.any()) for g in gradients)
 
 
+@unintercepted()
 def differentiable_gradients(
     ops: Sequence[Op], outputs: Sequence[Target], inputs: Sequence[Target], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
@@ -74,6 +76,7 @@ def walk_gradients(gradients: Iterable[Tensor], known: dict[Node, Op]) -> list[O
     return added
 
 
+@unintercepted()
 def vector_jacobian_product(
     outputs: Sequence[Tensor | None], inputs: Sequence[Target], vectors: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:

@@ -15,7 +15,7 @@ from curvext._errors import UnsupportedError
 from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Edge, Op
-from curvext._graph.transposes import TRANSPOSES
+from curvext._graph.transposes import TRANSPOSES, relu
 
 Cotangents = Sequence[Tensor | None]  # One per output of an operation, each `[V, *shape]`; None is zero.
 Bundle = dict[int, Tensor]
@@ -27,16 +27,33 @@ def sweep(
     steps: Iterable[Step], cotangents: dict[Edge, Tensor], visit: Callable[[Op, Cotangents], None] | None = None
 ) -> dict[Edge, Tensor]:
     """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned."""
+    disposable: set[Edge] = set()  # Cotangents that nothing else refers to, which may be written over.
+    reuses = not torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
     with Reading() as reading:
         for op, slots in steps:
             arrived = [cotangents.pop(edge, None) for edge in op.outputs]
             if visit:
                 visit(op, arrived)
-            for slot, cotangent in zip(slots, pull(op, arrived, slots)):
-                if cotangent is not None:
-                    add_into(cotangents, op.input(slot), cotangent)
+            if op.kind == kinds.RELU and slots and op.outputs[0] in disposable:
+                pulled: Cotangents = [relu(op, 0, arrived[0], in_place=True)]  # type: ignore[arg-type]
+            else:
+                pulled = pull(op, arrived, slots)
+            for slot, cotangent in zip(slots, pulled):
+                if cotangent is None:
+                    continue
+                edge = op.input(slot)
+                if edge in disposable:
+                    cotangents[edge].add_(cotangent)
+                    continue
+                if reuses and _is_fresh(op, slot) and cotangent.dtype == edge.dtype and edge not in cotangents:
+                    disposable.add(edge)
+                add_into(cotangents, edge, cotangent)
             reading.release(op.checkpointed)
     return cotangents
+
+
+def _is_fresh(op: Op, slot: int) -> bool:
+    return op.kind in (kinds.CONVOLUTION, kinds.MM, kinds.MAX_POOL_2D) or (op.kind == kinds.ADDMM and slot > 0)
 
 
 def add_into(totals: dict[Any, Tensor], key: Any, value: Tensor) -> None:

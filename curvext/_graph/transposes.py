@@ -12,6 +12,7 @@ from torch import Tensor
 
 from curvext._graph import kinds
 from curvext._graph.ops import Op
+from curvext._memory import output
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -30,7 +31,8 @@ def _matrix_product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
     if slot not in names:
         return scaled(cotangent, op.saved("beta"))
     if slot == min(names):
-        return scaled(cotangent @ op.saved("mat2").mH, coefficient)
+        out = output((len(cotangent), *op.input(slot).shape), cotangent)
+        return scaled(torch.matmul(cotangent, op.saved("mat2").mH, out=out), coefficient)
     return scaled(op.saved(names[slot - 1]).mH @ cotangent, coefficient)
 
 
@@ -38,12 +40,26 @@ def _convolution(op: Op, slot: int, cotangent: Tensor) -> Tensor | None:
     if slot:
         return None
     stacked = cotangent.flatten(0, 1)
-    shape_only = stacked.new_empty(1).expand(len(stacked), *op.input(0).shape[1:])
+    shape_only = stacked.new_empty(len(stacked), *op.input(0).shape[1:])  # Never touched, so never mapped.
     options = map(op.saved, ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
     gradients = torch.ops.aten.convolution_backward(
         stacked, shape_only, op.saved("weight"), None, *options, (True, False, False)
     )
     return gradients[0].unflatten(0, cotangent.shape[:2])
+
+
+def _max_pool(op: Op, slot: int, cotangent: Tensor) -> Tensor | None:
+    shape = (len(cotangent), *op.input(0).shape)
+    if (out := output(shape, cotangent)) is None or len(op.shape) != 4:
+        return None
+    chosen = op.saved("result1").flatten(2).expand(len(cotangent), -1, -1, -1)
+    return out.zero_().flatten(3).scatter_add_(3, chosen, cotangent.flatten(3)).view(shape)
+
+
+def relu(op: Op, slot: int, cotangent: Tensor, in_place: bool = False) -> Tensor:
+    if in_place:
+        return torch.ops.aten.threshold_backward.grad_input(cotangent, op.saved("result"), 0, grad_input=cotangent)
+    return torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0)
 
 
 def _product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
@@ -70,7 +86,8 @@ TRANSPOSES: dict[str, Callable[[Op, int, Tensor], Tensor | None]] = {
     kinds.CONVOLUTION: _convolution,
     kinds.MUL: _product,
     kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.saved("alpha") if slot else 1),
-    kinds.RELU: lambda op, slot, cotangent: torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0),
+    kinds.RELU: relu,
+    kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,
     **dict.fromkeys(kinds.REORDER, _reorder),
     **dict.fromkeys(kinds.RESHAPE, lambda op, slot, cotangent: cotangent.reshape(len(cotangent), *op.input(0).shape)),

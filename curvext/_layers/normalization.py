@@ -45,8 +45,27 @@ def fused_rms_norm(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))
 
 
+def _group_norm_by_row(op: Op, cotangent: Tensor) -> Tensor:
+    """Torch's fused kernel gives each row's gradient if the rows pose as more channels of a single one."""
+    channels, groups, pixels = op.shape[0] * op.shape[1], op.shape[0] * op.saved("group"), op.saved("HxW")
+    tensors = [t.contiguous().view(1, channels, pixels) for t in (cotangent, op.saved("input"))]
+    tensors += [op.saved(name).view(1, groups) for name in ("result1", "result2")]
+    scale = cotangent.new_ones(channels)
+    return torch.ops.aten.native_group_norm_backward(
+        *tensors, scale, 1, channels, pixels, groups, (False, True, False)
+    )[1]
+
+
 @rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
 def group_norm(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    if (
+        len(cotangent) == 1
+        and cotangent.dtype == op.dtypes[0]
+        and cotangent.itemsize >= 4
+        and not torch.is_grad_enabled()
+    ):
+        by_row = _group_norm_by_row(op, cotangent[0])
+        return Dense(rows.summed(by_row.view(1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
     grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.saved("group"))
     standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))

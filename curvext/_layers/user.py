@@ -1,5 +1,6 @@
 """Rules that users write for their own layers."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,14 +10,16 @@ from torch import Tensor, nn
 from curvext._errors import InputError
 from curvext._forms.base import Dense, Form
 from curvext._forms.outer import Outer
+from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Op
-from curvext._layers.rule import first_axis, rule
+from curvext._layers.rule import rule
 from curvext._samples.rows import Rows
 
 TAP = "RuleTapBackward"
 LayerRule = Callable[[Any, tuple, Tensor], Mapping[str, Tensor | tuple[Tensor, Tensor]]]
 _Function = TypeVar("_Function", bound=LayerRule)
 _LAYER_RULES: dict[type, LayerRule] = {}
+_REHEARSED: weakref.WeakKeyDictionary[nn.Module, tuple] = weakref.WeakKeyDictionary()
 
 
 def register_rule(layer_type: type[nn.Module]) -> Callable[[_Function], _Function]:
@@ -48,7 +51,7 @@ def tap(layer: nn.Module, inputs: tuple, output: Any, start: int) -> Any:
     if type(layer) not in _LAYER_RULES or not isinstance(output, Tensor) or not output.requires_grad:
         return output
     parameters = dict(layer.named_parameters(recurse=False))
-    return RuleTap.apply((layer, inputs, list(parameters), start), output, *parameters.values())
+    return RuleTap.apply((weakref.ref(layer), inputs, list(parameters), start), output, *parameters.values())
 
 
 class RuleTap(torch.autograd.Function):
@@ -82,14 +85,28 @@ def interior(op: Op) -> set[Op]:
     return found
 
 
-@rule("registered rule", [TAP], row_axes=lambda op, slot: first_axis(op, slot) if op.shape else None)
+def _ask(op: Op, columns: Tensor) -> list:
+    node, layer = op.node, op.node.layer()
+    inputs = tuple(constant if t is None else t for t, constant in zip(node.saved_tensors, node.constants))
+    return [_LAYER_RULES[type(layer)](layer, inputs, column) for column in columns]
+
+
+def rehearse(op: Op) -> None:
+    """Try a rule on zeros when it first meets a layer, so that a faulty one fails before anything changes."""
+    layer, names = op.node.layer(), {slot: op.node.names[slot - 1] for slot in op.live_slots if slot}
+    trial = _LAYER_RULES[type(layer)], *names.values()
+    if _REHEARSED.get(layer) != trial:
+        with torch.no_grad(), Reading():
+            (answer,) = _ask(op, torch.zeros(1, *op.shape, dtype=op.dtypes[0], device=op.device))
+        for slot, name in names.items():
+            _check(answer.get(name) if isinstance(answer, Mapping) else None, name, op.input(slot).shape, op)
+        _REHEARSED[layer] = trial
+
+
+@rule("registered rule", [TAP], row_axes=lambda op, slot: (0,) if op.shape and op.node.layer() is not None else None)
 def registered(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     node, name, shape = op.node, op.node.names[slot - 1], op.input(slot).shape
-    if node.answers is None:  # One call answers for all of the layer's parameters.
-        inputs = tuple(constant if t is None else t for t, constant in zip(node.saved_tensors, node.constants))
-        answers = [_LAYER_RULES[type(node.layer)](node.layer, inputs, column) for column in cotangent]
-    else:
-        answers, node.answers = node.answers, None
+    answers, node.answers = node.answers or _ask(op, cotangent), None  # One call answers for all the parameters.
     values = [answer.get(name) for answer in answers]
     _check(values[0], name, shape, op)
     if slot != op.live_slots[-1]:
@@ -112,6 +129,6 @@ def _check(value: object, name: str, shape: Sequence[int], op: Op) -> None:
                 return
     got = [list(part.shape) for part in value] if isinstance(value, tuple) else getattr(value, "shape", value)
     raise InputError(
-        f"The rule for {type(op.node.layer).__name__} gave {got} for '{name}'. Return a tensor "
+        f"The rule for {type(op.node.layer()).__name__} gave {got} for '{name}'. Return a tensor "
         f"{[count, *shape]}, or for a matrix [out, in] a pair [{count}, ..., out] and [{count}, ..., in]."
     )

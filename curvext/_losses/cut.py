@@ -1,6 +1,7 @@
 """Cutting the graph in two at the predictions."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import prod
 
 from curvext._errors import InputError
 from curvext._graph import kinds
@@ -27,6 +28,7 @@ class Cut:
         self._ops = [op for op in ops if op.reach and op.has_data]
         self._inside: set[Op] = set()
         self.late: Op | None = None
+        self._bent: set[Op] = set()  # The loss is not affine in these.
         self._stop_at_predictions(outputs, scored)
         self._stop_above_parameters()
         self.model = [op for op in ops if op in self._inside]
@@ -35,9 +37,9 @@ class Cut:
         self.softmaxes: list[Op] = []
         self.curved: list[Op] = []
         read = [edge for edge in roots if edge.op.has_data and edge.op.reach]
-        bent: set[Op] = set()
+        bent = self._bent
         for op in self._loss():
-            slots = [s for s in op.live_slots if op.input(s).op.has_data or not _adds_terms(op)]
+            slots = [s for s in op.live_slots if op.input(s).op.has_data or not self._adds_terms(op)]
             self.steps.append((op, slots))
             self.penalties += [op.input(slot) for slot in op.live_slots if slot not in slots]
             read += [op.input(slot) for slot in slots]
@@ -46,8 +48,6 @@ class Cut:
                 self.softmaxes.append(op)
             elif not op.is_affine:
                 self.curved.append(op)
-            if op in bent or not op.is_affine:
-                bent.update(op.sources)
         self.predictions = [edge for edge in dict.fromkeys(read) if edge.op in self._inside]
 
     def _loss(self) -> Iterable[Op]:
@@ -55,7 +55,7 @@ class Cut:
 
     def _stop_at_predictions(self, outputs: Collection[Op], scored: Mapping[Op, list[Op]]) -> None:
         """Stop at the input of a recognised loss, or else at the model's output."""
-        bent: set[Op] = set()
+        bent = self._bent
         for op in self._loss():
             if op.kind in kinds.ELEMENTWISE_LOSS:
                 self._stop_at(op.sources)
@@ -99,7 +99,14 @@ class Cut:
                 self._stop_within(op)
 
     def _strays(self, op: Op) -> bool:
-        return _joins_parameter(op) and not _adds_terms(op) and op.kind not in kinds.ELEMENTWISE_LOSS
+        return _joins_parameter(op) and not self._adds_terms(op) and op.kind not in kinds.ELEMENTWISE_LOSS
+
+    def _adds_terms(self, op: Op) -> bool:
+        """Tell whether the inputs that hold no data are single numbers that are added to the loss."""
+        numbers = all(prod(edge.shape) == 1 for edge in op.inputs if edge and not edge.op.has_data)
+        if op.kind in (kinds.ADD, kinds.SUB):
+            return numbers and (prod(op.shape) == 1 or op not in self._bent)
+        return op.kind == kinds.STACK and numbers and op not in self._bent
 
     def _stop_within(self, term: Op) -> None:
         """Take for predictions what the term squares, or else the last tensor that is all that it reads."""
@@ -127,15 +134,12 @@ def _joins_parameter(op: Op) -> bool:
     return any(source.reach and not source.has_data for source in op.sources)
 
 
-def _adds_terms(op: Op) -> bool:
-    is_single_number = all(size == 1 for size in op.shape)
-    return is_single_number and op.kind in (kinds.ADD, kinds.SUB)
-
-
 def _check_broadcast(op: Op) -> None:
-    if op.kind in (kinds.EXPAND, kinds.SUB) and len(sources := [edge for edge in op.inputs if edge]) == 1:
+    if op.kind in (kinds.EXPAND, kinds.SUB, kinds.MUL) and len(sources := [edge for edge in op.inputs if edge]) == 1:
         n = op.shape[0] if op.shape else 0
         if n > 1 and op.shape == (n, n) and sources[0].shape in ((n, 1), (n,)) and sources[0].op.has_data:
+            if op.kind == kinds.MUL and op.saved("other" if op.inputs[0] else "self").numel() != n:
+                return
             raise InputError(
                 f"The loss broadcasts predictions {list(sources[0].shape)} to {[n, n]}, which scores every sample "
                 "against every target. [N, 1] against [N] does that: give both the same shape, with squeeze(-1)."

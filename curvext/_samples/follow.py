@@ -45,6 +45,8 @@ def _forward(op: Op, given: dict[int, Owners]) -> Sequence[Owners | None]:
     aligned = [_along_aligned_axes(op, slot, owners) for slot, owners in given.items()]
     if all(aligned) and op.kind != kinds.STACK and (whole := merged(filter(None, aligned))):
         return [whole if len(shape) == len(op.shape) else None for shape in op.shapes]
+    if op.kind in kinds.POINTWISE:
+        return [next(filter(None, aligned), None)]
     if op.kind in kinds.SELECTS or op.ignores_values:
         return _by_tangents(op, given)
     return [next(filter(None, aligned), None) or kept_in_place(owners, shape, op.shape)]
@@ -66,13 +68,13 @@ def _by_tangents(op: Op, given: dict[int, Owners]) -> list[Owners | None]:
         gradients = call_node(op, dummies)
     pairs = [(g, owners.tensor(op.device) + 1) for slot, owners in given.items() if (g := gradients[slot]) is not None]
     outputs = [g for g, _ in pairs]
-    numbers = vector_jacobian_product(outputs, dummies, [ids.to(g).expand_as(g) for g, ids in pairs])
-    weights = vector_jacobian_product(outputs, dummies, [(ids > 0).to(g).expand_as(g) for g, ids in pairs])
+    # The moments of the numbers that meet in each element. If they are one number, its variance is zero.
+    powers = ([((ids > 0) * ids**power).to(g).expand_as(g) for g, ids in pairs] for power in range(3))
     found: list[Owners | None] = []
-    for number, weight in zip(numbers, weights):
-        if number is None or weight is None:
+    for weight, first, second in zip(*(vector_jacobian_product(outputs, dummies, vectors) for vectors in powers)):
+        if weight is None or first is None or second is None or not torch.allclose(first**2, weight * second, 1e-10):
             found.append(None)
         else:
-            found.append(Owners((number / weight).nan_to_num(0, 0, 0).round().clamp(min=0).sub(1).cpu().numpy()))
+            found.append(Owners((first / weight).nan_to_num(0, 0, 0).round().clamp(min=0).sub(1).cpu().numpy()))
     everyone = max(len(owners.present) for owners in given.values())
     return [filled(owners) if owners and len(owners.present) == everyone > 1 else owners for owners in found]

@@ -14,7 +14,7 @@ from curvext._graph import kinds
 from curvext._graph.ops import Edge, Op, below
 from curvext._samples.flow import flow
 from curvext._samples.follow import follow
-from curvext._samples.owners import Owners, merged, moved, plausible, shifted
+from curvext._samples.owners import Owners, all_owned, merged, moved, plausible, shifted
 
 
 @dataclass
@@ -105,6 +105,7 @@ class Search:
                 yield {edge: found[min(i, len(found) - 1)] for edge, found in options.items()}
             if i == 0:
                 followed = follow(self.ops, self.batch.anchors, self.batch.plausible)
+                followed = {edge: all_owned(followed[edge]) for edge in predictions if edge in followed}
                 guess = {edge: followed.get(edge) or next(iter(options[edge]), None) for edge in predictions}
                 if all(guess.values()):
                     yield guess  # type: ignore[misc]

@@ -25,13 +25,13 @@ class Owners:
                     ids = first
         self.ids = np.array(ids, dtype=np.int32, order="C") if ids.size else np.full((1,) * ids.ndim, NOBODY, np.int32)
         self.axes = tuple(axis for axis, size in enumerate(self.ids.shape) if size > 1)
-        self._hash = hash((self.ids.shape, self.ids.tobytes()))
+        self._key = self.ids.shape, self.ids.tobytes()
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Owners) and np.array_equal(self.ids, other.ids))
+        return isinstance(other, Owners) and self._key == other._key
 
     @cached_property
     def present(self) -> np.ndarray:
@@ -101,6 +101,11 @@ def filled(owners: Owners) -> Owners:
     agreeing = tuple(axis for axis in owners.axes if _collapse(owners.ids, (axis,)) is not None)
     ids = _collapse(owners.ids, agreeing)
     return owners if ids is None else Owners(ids)
+
+
+def all_owned(owners: Owners) -> Owners:
+    """Give unowned elements to some sample, so that a check of the layout covers them too."""
+    return Owners(np.where(owners.ids == NOBODY, max(owners.ids.max(), 0), owners.ids))
 
 
 def _collapse(ids: np.ndarray, axes: Shape) -> np.ndarray | None:

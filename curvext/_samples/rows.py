@@ -37,6 +37,8 @@ class Rows:
 
     def _flat(self, tensor: Tensor, leading: int) -> Tensor:
         """Join the row axes into one, placed after the leading axes."""
+        if self.axes == (0,):
+            return tensor
         if self.axes != tuple(range(len(self.axes))):
             places = tuple(range(leading, leading + len(self.axes)))
             tensor = tensor.movedim(tuple(leading + axis for axis in self.axes), places)
@@ -53,6 +55,8 @@ class OwnedRows(Rows):
 
     def summed(self, tensor: Tensor) -> Tensor:
         tensor = at_least_float32(tensor)
+        if self.axes == (0,) and isinstance(self._order, tuple) and self._order == (1, 1):
+            return tensor
         if within := [1 + axis for axis in self.axes if axis not in self._owners.axes and tensor.shape[1 + axis] != 1]:
             tensor = tensor.sum(within, keepdim=True)
         sorted_rows = OwnedRows(self.n, tensor.shape[1:], self.axes, self._owners).cotangents(tensor)
@@ -68,7 +72,7 @@ class OwnedRows(Rows):
         if isinstance(self._order, tuple):
             outer, inner = self._order
             if outer == 1:
-                return flat.unflatten(axis, (self.n, inner))
+                return flat.unsqueeze(axis + 1) if inner == 1 else flat.unflatten(axis, (self.n, inner))
             return flat.unflatten(axis, (outer, self.n, inner)).transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
         index = torch.from_numpy(self._order).to(flat.device)
         rows = flat.index_select(axis, index.flatten().clamp(min=0)).unflatten(axis, index.shape)

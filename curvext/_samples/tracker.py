@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,8 +31,11 @@ _COPIES_METADATA = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Of
 class Trace:
     """What is known of a tensor that was computed from the model's input."""
 
-    def __init__(self, shape: Shape, derive: Callable[[], Owners | None], depth: int = 0) -> None:
+    def __init__(
+        self, shape: Shape, derive: Callable[[], Owners | None], depth: int = 0, axis: int | None = None
+    ) -> None:
         self.shape, self._derive, self.depth = shape, derive, depth
+        self.axis = axis  # Known for the input itself, even with one sample.
         self.fed_as_features: Callable[[], bool] = bool  # Whether a layer took the sample axis for its features.
 
     @cached_property
@@ -44,7 +48,10 @@ class Trace:
         return Trace(shape, lambda: self.owners and step(self.owners), self.depth + 1)
 
     def viewed(self, shape: Shape) -> "Trace":
-        return self.then(shape, partial(reshaped, old=self.shape, new=shape))
+        view = self.then(shape, partial(reshaped, old=self.shape, new=shape))
+        if view is not LOST:
+            view.fed_as_features = self.fed_as_features
+        return view
 
 
 LOST = Trace((), lambda: None, _DEEPEST)  # Data, in an unknown layout.
@@ -98,7 +105,8 @@ class Tracker:
         depth = 1 + min(trace.depth if trace else _DEEPEST for trace, _ in sources)
         if depth > _DEEPEST or "out" in kwargs:
             return LOST
-        device, options = (args[0][0] if join else args[0]).device, args[1:]
+        device = (args[0][0] if join else args[0]).device
+        options, kwargs = _frozen(args[1:]), dict(zip(kwargs, _frozen(tuple(kwargs.values()))))
 
         def replay() -> Owners | None:
             layouts = [trace and trace.owners for trace, _ in sources]
@@ -114,17 +122,27 @@ class Tracker:
         return Trace(shape, replay, depth)
 
 
+def _frozen(value: Any) -> Any:
+    """Copy indices, which the caller may change before the backward pass."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_frozen, value))
+    return value.clone() if isinstance(value, Tensor) else value.copy() if isinstance(value, np.ndarray) else value
+
+
 def _carried(name: str, traces: list[Trace], shape: Shape, args: tuple) -> Trace:
     """Trace an operation that computes, on the assumption that it leaves the sample axis where it is."""
-    is_layer = name == "linear" or name.startswith("conv")
+    is_layer = name in ("linear", "layer_norm", "rms_norm") or name.startswith("conv")
     source = min(traces, key=lambda trace: (trace is LOST, trace.shape != shape, trace.depth), default=LOST)
     if source is LOST or (source.shape == shape and not is_layer and name not in _MAY_REORDER):
         return source
     unsure = name in _MAY_REORDER or len(shape) < len(source.shape)
     trace = source.then(shape, partial(kept_in_place, old=source.shape, new=shape, unsure=unsure))
     if is_layer and trace is not LOST and len(args) > 1:
-        features = len(source.shape) - (args[1].ndim - 1 if name != "linear" else 1)
-        trace.fed_as_features = lambda: bool(source.owners and features in source.owners.axes)
+        width = args[1].ndim - 1 if name.startswith("conv") else 1 if name == "linear" else len(args[1])
+        features = len(source.shape) - width
+        trace.fed_as_features = lambda: (
+            features == source.axis or bool(source.owners and features in source.owners.axes)
+        )
     return trace
 
 

@@ -17,7 +17,7 @@ from curvext._engine.sources import ExactRoot
 from curvext._errors import UnsupportedError
 from curvext._forms.base import Form
 from curvext._forms.factors import Factors, factored_parts
-from curvext._forms.sides import second_moment
+from curvext._forms.moment import Moment
 from curvext._forms.tally import Place, Tally
 from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
@@ -83,7 +83,8 @@ class _Descent:
         curvature = None
         for columns, place in ExactRoot().sweeps(self.objective):
             (root,) = columns.values()
-            term = place.sign * second_moment([root.reshape(len(root) * self.n, -1)], diagonal=False)
+            rows = root.reshape(len(root) * self.n, -1)
+            term = Moment(rows.shape[1]).add_rows(rows, place.sign).result()
             curvature = term if curvature is None else curvature + term
         for op, slots in self.plan.steps if curvature is not None else ():
             assert curvature is not None
@@ -159,7 +160,7 @@ def _average_through(op: Op, slot: int, curvature: Tensor, n: int) -> Tensor:
         return curvature
     if op.kind in kinds.POINTWISE and op.input(slot).shape == op.shape:
         slopes = pulled(curvature.new_ones(1, *op.shape))
-        return second_moment([slopes], diagonal=False).mul_(curvature).div_(n)
+        return Moment(size).add_rows(slopes, 1 / n).result().mul_(curvature)
     if op.kind in _SAME_FOR_ALL_SAMPLES:
         return one_row_per_sample(one_row_per_sample(curvature).T)
     average = curvature.new_zeros(size, size)

@@ -93,7 +93,8 @@ def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
 class GGNMP(_Product):
     """`ggnmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of JᵀHJ.
 
-    It keeps the graph until it is overwritten or deleted, and holds until the parameters change.
+    It is valid until the parameters change. It keeps the graph, and with it the parameters, until it is
+    overwritten, deleted or removed by `unextend`.
     """
 
     savefield = "ggnmp"
@@ -117,7 +118,8 @@ class GGNMP(_Product):
 class HMP(_Product):
     """`hmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of d²L/dθ².
 
-    It keeps the graph until it is overwritten or deleted, and holds until the parameters change.
+    It is valid until the parameters change. It keeps the graph, and with it the parameters, until it is
+    overwritten, deleted or removed by `unextend`.
     """
 
     savefield = "hmp"

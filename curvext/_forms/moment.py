@@ -1,0 +1,65 @@
+"""Running sums of xxᵀ. One triangle is computed, and mirrored at the end."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from curvext._memory import allocate, chunk_size, spans
+
+_STRIP = 192  # Columns that one product fills. Narrower strips waste less, but run slower.
+_PIECES = 8  # A product with a small result has too little to share among threads, unless its rows are split.
+
+
+class Moment:
+    """A symmetric matrix `[width, width]`, or its diagonal."""
+
+    def __init__(self, width: int, diagonal: bool = False) -> None:
+        self.width, self.diagonal = width, diagonal
+        self._sum: Tensor | None = None
+        self._unmirrored: list[slice] = []
+
+    def add_rows(self, rows: Tensor, scale: float = 1) -> Self:
+        """Add scale · xxᵀ for each row x of `[R, width]`."""
+        if self.diagonal:
+            for span in spans(len(rows), chunk_size(rows.device) // max(self.width, 1)):
+                self.add(rows[span].square().sum(0), scale)
+        elif self.width > _STRIP:
+            self._add_by_strips(rows, scale)
+        elif len(rows) >= 2 * _PIECES * self.width and len(rows) % _PIECES == 0:
+            self.add_batch(rows.unflatten(0, (_PIECES, -1)), scale)
+        else:
+            self.add(rows.T @ rows, scale)
+        return self
+
+    def takes_batches(self, rows: int) -> bool:
+        """Tell whether matrices with so many rows are better added where they lie than copied into one."""
+        return not self.diagonal and self.width <= min(_STRIP, rows)
+
+    def add_batch(self, matrices: Tensor, scale: float = 1) -> None:
+        """Add the rows of `[B, R, width]`."""
+        self.add(torch.bmm(matrices.mT, matrices).sum(0), scale)
+
+    def add(self, value: Tensor, scale: float = 1) -> None:
+        """Add a whole matrix, or a diagonal, that nobody else holds."""
+        if self._sum is None:
+            self._sum = value if scale == 1 else value.mul_(scale)
+        else:
+            self._sum.add_(value, alpha=scale)
+
+    def _add_by_strips(self, rows: Tensor, scale: float) -> None:
+        keep = self._sum is not None
+        if self._sum is None:
+            self._sum = allocate((self.width, self.width), rows.dtype, rows.device)
+        strip = _STRIP * (1 if rows.is_cpu else 8)
+        self._unmirrored = [slice(start, start + strip) for start in range(0, self.width, strip)]
+        for columns in self._unmirrored:
+            below = slice(columns.start, None)
+            self._sum[below, columns].addmm_(rows[:, below].T, rows[:, columns], beta=int(keep), alpha=scale)
+
+    def result(self) -> Tensor:
+        assert self._sum is not None
+        for columns in self._unmirrored[:-1]:
+            self._sum[columns, columns.stop :] = self._sum[columns.stop :, columns].T
+        self._unmirrored = []
+        return self._sum
