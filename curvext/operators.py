@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
 from curvext._data import Data, Forward, Reduction, scratch_buffers
+from curvext._data.ranks import gather, sum_over_ranks
 from curvext._engine.products import fisher_product, ggn_product, hessian_product
 from curvext._errors import UnsupportedError
 
@@ -66,7 +67,7 @@ class _Curvature(ABC):
         self._totals = self._data.run(lambda forward: forward().item(), lambda _, w: weights.append(w), "Loss")
         self._fingerprint = _fingerprint(self._model)
         # The decision is shared, since a pass over the data needs all ranks.
-        self._keeps_graph = max(self._data.gather(len(weights))) == 1
+        self._keeps_graph = max(gather(len(weights), group)) == 1
         self._kept: list[tuple[_Product, float]] | None = None
 
     @property
@@ -156,7 +157,7 @@ class _Curvature(ABC):
                     add(apply(product), weight)
         else:
             self._run(lambda forward: apply(self._batch_product(forward)), add)
-        return self._data.sum_over_ranks(total).to(self.dtype)
+        return sum_over_ranks(total, self._group).to(self.dtype)
 
     def _kept_products(self) -> list[tuple[_Product, float]]:
         if self._kept is None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from curvext._data.batch import Batch, scratch_buffers
+from curvext._data.ranks import Group, gather, replica
 from curvext._data.terms import Term, read_terms
 from curvext._data.weights import Reduction, Weigher, coarsest_epsilon, rounding
 from curvext._errors import UnsupportedError, warn
@@ -58,31 +58,37 @@ class Data:
         *,
         reduction: Reduction = None,
         progress: bool = False,
-        group: "dist.ProcessGroup | None" = None,
+        group: Group = None,
     ) -> None:
-        # The wrapper communicates in each forward pass, which would hang on unequal shards.
-        self.model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self.model = replica(model)
         if (param := next(self.model.parameters(), None)) is None:
             raise ValueError("The model has no parameters.")
-        self._loss_fn, self._batches, self._progress, self._group = loss_fn, batches, progress, group
+        self._loss_fn, self._batches, self._progress, self.group = loss_fn, batches, progress, group
         self._device = param.device
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
-    def run(self, compute: Callable[[Forward], T], collect: Callable[[T, float], None], description: str) -> Totals:
+    def run(
+        self,
+        compute: Callable[[Forward], T],
+        collect: Callable[[T, float], None],
+        description: str,
+        uncounted: Callable[[Tensor], None] | None = None,
+    ) -> Totals:
         """Make one pass, and call `collect(compute(forward), weight)` for each of this rank's batches.
 
         `compute` must call `forward` for the batch's loss, and let exceptions through. Batches of weight zero are
-        left out. The model's buffers stay as they were. All ranks must call this, and a refusal is raised on all.
+        left out, but `uncounted` gets their loss, which may be NaN. The model's buffers stay as they were. All ranks
+        must call this, and a refusal is raised on all.
         """
         tally = _Tally()
         try:
-            self._run_shard(compute, collect, description, tally)
+            self._run_shard(compute, collect, description, uncounted, tally)
         except (UnsupportedError, ValueError, TypeError) as error:
-            if self._group is None:
+            if self.group is None:
                 raise
             tally.error = error
-        tallies, formulas = zip(*self.gather((tally, self._weigher.formula)))
+        tallies, formulas = zip(*gather((tally, self._weigher.formula), self.group))
         for each in (tally, *tallies):
             if each.error is not None:
                 raise each.error
@@ -101,25 +107,16 @@ class Data:
         loss, loss_rounding = sum(each.loss for each in tallies), sum(each.loss_rounding for each in tallies)
         return Totals(divisor, loss / divisor, loss_rounding / divisor)
 
-    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        """Add up, in place, a contiguous tensor that has the same shape on all ranks."""
-        if self._group is not None:
-            dist.all_reduce(tensor, group=self._group)
-        return tensor
-
-    def gather(self, value: T) -> list[T]:
-        """Each rank's value, which must be picklable, in the order of the ranks."""
-        if self._group is None:
-            return [value]
-        values = [value] * self._group.size()
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
     def _run_shard(
-        self, compute: Callable[[Forward], T], collect: Callable[[T, float], None], description: str, tally: _Tally
+        self,
+        compute: Callable[[Forward], T],
+        collect: Callable[[T, float], None],
+        description: str,
+        uncounted: Callable[[Tensor], None] | None,
+        tally: _Tally,
     ) -> None:
         # One batch is the whole data set, whatever the loss.
-        alone = self._group is None and length_hint(self._batches) == 1
+        alone = self.group is None and length_hint(self._batches) == 1
         epsilon = coarsest_epsilon(self.model)
         for item in tqdm(self._batches, description, leave=None, unit=" batches", disable=not self._progress):
             batch = Batch.load(item, self._device)
@@ -130,6 +127,9 @@ class Data:
             results, loss, terms = self._compute(compute, batch)
             weight = float(bool(results)) if alone else self._weigher.weight(batch, terms, check=self._first_pass)
             if not weight:
+                if uncounted is not None:
+                    with scratch_buffers(self.model):
+                        uncounted(batch.loss(self.model, self._loss_fn))
                 continue
             if not results:
                 raise ValueError("The loss divides by zero on a batch. Give such batches a count of 0 in `reduction`.")

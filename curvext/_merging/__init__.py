@@ -1,0 +1,1 @@
+"""Results of several batches and ranks, merged into those of one big batch."""

@@ -1,0 +1,227 @@
+"""The preconditioner against dense solves with running averages kept by hand."""
+
+import copy
+import io
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from curvext import UnsupportedError, extend
+from curvext.extensions import KFLR, EmpiricalKFAC, Variance
+from curvext.optim import KFACPreconditioner
+from test.test_accumulate import mlp, one_batch, problem
+
+STORED_STATE = Path(__file__).parent / "fixtures" / "preconditioner_state_v1.pt"
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def plain_gradients(model, loss_fn, x, y):
+    model = copy.deepcopy(model)
+    model.zero_grad()
+    loss_fn(model(x), y).backward()
+    return gradients(model)
+
+
+def dense_solves(factors, gradients, damping):
+    steps = {}
+    for name, gradient in gradients.items():
+        block = reduce(torch.kron, [f.diag() if f.ndim == 1 else f.contiguous() for f in factors[name]])
+        steps[name] = torch.linalg.solve(block + damping * torch.eye(len(block)).double(), gradient.flatten())
+    return {name: step.view_as(gradients[name]) for name, step in steps.items()}
+
+
+def train(model, preconditioner, loss_fn, x, y, steps):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        preconditioner.backward(loss_fn(model(x), y))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("curvature", [KFLR(), EmpiricalKFAC(approx="reduce")], ids=repr)
+@pytest.mark.parametrize("name", ["classifier", "images", "tokens", "routed"])
+def test_solves_with_the_damped_factors(name, curvature):
+    model, loss_fn, x, y = problem(name)
+    factors = one_batch(model, loss_fn, x, y, curvature)[curvature.savefield]
+    expected = dense_solves(factors, plain_gradients(model, loss_fn, x, y), 0.03)
+    KFACPreconditioner(model, damping=0.03, kl_clip=None, curvature=curvature).backward(loss_fn(model(x), y))
+    assert_close(gradients(model), expected)
+    assert not any(vars(p) for p in model.parameters())
+
+
+def test_running_average_and_update_interval():
+    model, loss_fn, _, y = problem()
+    preconditioner = KFACPreconditioner(model, decay=0.5, update_every=2, kl_clip=None, curvature=KFLR())
+    history = []
+    for step in range(6):
+        x, preconditioner.damping = torch.randn(10, 3).double(), 1 / (step + 1)
+        if step % 2 == 0:
+            history.insert(0, one_batch(model, loss_fn, x, y, KFLR())["kflr"])
+        weights = torch.tensor([0.5**age for age in range(len(history))]).double()
+        averages = {
+            name: [torch.stack(f, -1) @ weights / weights.sum() for f in zip(*(past[name] for past in history))]
+            for name in history[0]
+        }
+        expected = dense_solves(averages, plain_gradients(model, loss_fn, x, y), preconditioner.damping)
+        train(model, preconditioner, loss_fn, x, y, steps=1)
+        assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize("ratio", [0.25, 4])
+def test_trust_region_only_shrinks(ratio):
+    model, loss_fn, x, y = problem()
+    plain = plain_gradients(model, loss_fn, x, y)
+    steps = dense_solves(one_batch(model, loss_fn, x, y, KFLR())["kflr"], plain, 0.1)
+    squared_length = sum((plain[name] * steps[name]).sum().item() for name in plain)
+    preconditioner = KFACPreconditioner(model, damping=0.1, kl_clip=ratio * squared_length, curvature=KFLR())
+    preconditioner.backward(loss_fn(model(x), y))
+    assert_close(gradients(model), {name: min(ratio, 1) ** 0.5 * step for name, step in steps.items()})
+
+
+def test_adds_to_earlier_gradients_without_preconditioning_them_again():
+    model, loss_fn, x, y = problem()
+    preconditioner = KFACPreconditioner(model)
+    preconditioner.backward(loss_fn(model(x), y))
+    once = gradients(model)
+    preconditioner.backward(loss_fn(model(x), y))
+    assert_close(gradients(model), {name: 2 * gradient for name, gradient in once.items()})
+
+
+def test_defaults_fit_faster_than_plain_steps():
+    model, loss_fn, x, y = problem()
+    plain = copy.deepcopy(model)
+    train(model, KFACPreconditioner(model), loss_fn, x, y, steps=60)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss_fn(plain(x), y).backward()
+        optimizer.step()
+    assert loss_fn(model(x), y) < 0.5 * loss_fn(plain(x), y)
+
+
+def test_a_parameter_without_factors_keeps_its_gradient_until_the_next_update():
+    model, loss_fn, x, y = problem("routed")
+    preconditioner = KFACPreconditioner(model, update_every=2)
+    train(model, preconditioner, loss_fn, x[:4], y[:4], steps=1)  # The expert is not called.
+    expected = plain_gradients(model, loss_fn, x, y)["expert.weight"]
+    train(model, preconditioner, loss_fn, x, y, steps=1)
+    assert_close(model.expert.weight.grad, expected)
+    train(model, preconditioner, loss_fn, x, y, steps=1)
+    updates = preconditioner.state_dict()["updates"]
+    assert (updates["expert.weight"], updates["head.weight"]) == (1, 2) and "unused.weight" not in updates
+
+
+def test_a_batch_with_nan_does_not_spoil_the_factors():
+    model, loss_fn, x, y = problem("summed")
+    preconditioner = KFACPreconditioner(model, update_every=1)
+    preconditioner.backward(loss_fn(model(x), y))
+    preconditioner.backward(loss_fn(model(x * torch.nan), y))
+    assert model[0].weight.grad.isnan().all()
+    train(model, preconditioner, loss_fn, x, y, steps=1)
+    assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_an_error_changes_nothing():
+    model, loss_fn, x, y = problem("summed")
+    preconditioner = KFACPreconditioner(model, update_every=1, decay=0)
+    preconditioner.backward(loss_fn(model(x), y))
+    before = gradients(model), copy.deepcopy(preconditioner.state_dict())
+    with pytest.raises(ValueError, match="convex"):
+        preconditioner.backward(-loss_fn(model(x), y))
+    assert_close((gradients(model), preconditioner.state_dict()), before, rtol=0, atol=0)
+
+
+def test_batch_norm_needs_allow_coupling():
+    model, loss_fn, x, y = problem()
+    model.insert(1, nn.BatchNorm1d(4).double())
+    with pytest.raises(UnsupportedError, match="allow_coupling"):
+        train(model, KFACPreconditioner(model), loss_fn, x, y, steps=1)
+    assert not gradients(model)
+    before = loss_fn(model(x), y).item()
+    train(model, KFACPreconditioner(model, allow_coupling=True), loss_fn, x, y, steps=20)
+    assert loss_fn(model(x), y) < 0.7 * before
+
+
+def test_keeps_the_batch_dim_of_an_extended_model():
+    model, loss_fn, x, y = problem("tokens")
+    expected = one_batch(model, loss_fn, x, y, EmpiricalKFAC())["kfac_emp"]
+    preconditioner = KFACPreconditioner(extend(model, batch_dim=1), curvature=EmpiricalKFAC())
+    preconditioner.backward(loss_fn(model(x.T), y.T))
+    assert_close(preconditioner.state_dict()["factors"], expected)
+
+
+def test_half_precision_and_sparse_gradients():
+    model, loss_fn, x, y = problem("tokens")
+    narrow = copy.deepcopy(model).bfloat16()
+    narrow[0].sparse = True
+    for each in (model, narrow):
+        KFACPreconditioner(each, damping=0.1, curvature=KFLR()).backward(loss_fn(each(x), y))
+    assert_close(gradients(narrow), gradients(model), check_dtype=False, rtol=0.05, atol=0.01)
+
+
+def test_resumes_exactly_from_a_saved_state():
+    model, loss_fn, x, y = problem()
+    preconditioner, file = KFACPreconditioner(model, update_every=2), io.BytesIO()
+    train(model, preconditioner, loss_fn, x, y, steps=3)
+    torch.save(preconditioner.state_dict(), file)
+    twin = copy.deepcopy(model)
+    resumed = KFACPreconditioner(twin, update_every=2)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for pair in ((model, preconditioner), (twin, resumed)):
+        torch.manual_seed(1)
+        train(*pair, loss_fn, x, y, steps=4)
+    assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_stored_state_of_format_1_loads():
+    """Never regenerate the file: users' checkpoints are like it. It is of `mlp()` after 3 steps, updated every 2."""
+    torch.manual_seed(0)
+    model, x, y = mlp().double(), torch.randn(10, 3).double(), torch.randint(3, (10,))
+    state, preconditioner = torch.load(STORED_STATE, weights_only=True), KFACPreconditioner(model, kl_clip=None)
+    preconditioner.load_state_dict(state)
+    assert state["version"] == 1 and preconditioner.state_dict()["updates"]["0.weight"] == 2
+    factors = {name: [factor.double() for factor in each] for name, each in state["factors"].items()}
+    expected = dense_solves(factors, plain_gradients(model, F.cross_entropy, x, y), preconditioner.damping)
+    preconditioner.backward(F.cross_entropy(model(x), y))
+    assert_close(gradients(model), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state | {"version": 2}, "Upgrade curvext"),
+        (lambda state: state["factors"], "no state of a KFACPreconditioner"),
+        (lambda state: state | {"factors": {"5.weight": [torch.eye(3)]}}, "no parameter 5.weight"),
+        (lambda state: state | {"factors": {"0.bias": [torch.eye(3)]}}, "no parameter 0.bias of the stored size"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(change, message):
+    state, preconditioner = torch.load(STORED_STATE, weights_only=True), KFACPreconditioner(mlp())
+    preconditioner.load_state_dict(state)
+    with pytest.raises(ValueError, match=message):
+        preconditioner.load_state_dict(change(state))
+    assert_close(preconditioner.state_dict(), state)
+
+
+@pytest.mark.parametrize(
+    "options", [{"damping": 0}, {"decay": 1}, {"update_every": 0}, {"kl_clip": -1}, {"curvature": Variance()}], ids=str
+)
+def test_bad_options_are_named(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        KFACPreconditioner(mlp(), **options)
+
+
+def test_bad_arguments():
+    model = mlp()
+    with pytest.raises(TypeError, match="the model itself"):
+        KFACPreconditioner(model.parameters())
+    with pytest.raises(ValueError, match="scalar"):
+        KFACPreconditioner(model).backward(model(torch.ones(2, 3)))
