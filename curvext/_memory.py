@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # Elements of one chunk of work. A CPU wants them in its cache; an accelerator wants few, large launches.
-_CHUNK = {"cpu": 2**20}
+_CHUNK = {"cpu": 2**21}
 _ACCELERATOR_CHUNK = 2**26
 _HUGE_PAGE = 2**21  # Bytes. NumPy asks for huge pages for arrays of twice this size, which saves most page faults.
 
@@ -18,12 +18,23 @@ def chunk_size(device: torch.device) -> int:
     return _CHUNK.get(device.type, _ACCELERATOR_CHUNK)
 
 
+def library_chunk_size(device: torch.device) -> int:
+    """Return the chunk for a kernel that allocates temporaries. Large ones would be mapped anew in each call."""
+    return chunk_size(device) // (4 if device.type == "cpu" else 1)
+
+
 def spans(count: int, most: int) -> Iterator[slice]:
     """Cut `range(count)` into the fewest nearly equal slices of at most `most` items (and at least one)."""
     if 0 < count <= most:
         return iter([slice(0, count)])
     pieces = -(-count // max(most, 1))
     return (slice(i * count // pieces, (i + 1) * count // pieces) for i in range(pieces))
+
+
+def even_spans(count: int, most: int) -> Iterator[slice]:
+    """Like `spans`, in powers of two: threads share out a batched product by whole matrices."""
+    size = count if count <= most else 1 << (3 * max(most, 1) // 2).bit_length() - 1
+    return (slice(start, min(start + size, count)) for start in range(0, count, max(size, 1)))
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -38,6 +49,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     raw = np.empty(size + _HUGE_PAGE, np.uint8)
     start = -raw.ctypes.data % _HUGE_PAGE
     return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape).detach()
+
+
+def clone(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy."""
+    return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
 def output(shape: Sequence[int], like: Tensor) -> Tensor | None:

@@ -39,7 +39,11 @@ class Collector:
                 torch.zeros(self.columns, *s, dtype=t, device=op.device) for s, t in zip(op.shapes, op.dtypes)
             ]
         if use.rule and use.rows and (cotangent := cotangents[0]) is not None:
-            return use.rule.form(op, use.slot, cotangent.reshape(self.columns, *use.rule.view(op)), use.rows)
+            if (view := use.rule.view(op)) != op.shape:
+                cotangent = cotangent.reshape(self.columns, *view)
+            form = use.rule.form(op, use.slot, cotangent, use.rows)
+            form.origin = op
+            return form
         return masked(op, use.slot, cotangents, [self.plan.layout.owners.get(e) for e in op.outputs], self.plan.n)
 
     def _deliver(self, edge: Edge, form: Form | None) -> None:

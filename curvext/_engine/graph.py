@@ -42,13 +42,20 @@ class Graph:
             if isinstance(content, Scored)
         }
         self.calls: list[Call] = list(dict.fromkeys(content.call for _, content in self._entries + self._returned))
-        self.models = list(dict.fromkeys(whole_model(root) for call in self.calls if (root := call.root()) is not None))
+        self.models = list(dict.fromkeys(map(self._model_of, self.calls)))
         self.all_parameters = list({id(p): p for model in self.models for p in model.parameters()}.values())
         chosen = None if wanted is None else {id(tensor) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
         self.leaves: dict[Op, int] = {}
         self.outputs: set[Op] = set()
         self._annotate()
+
+    def _model_of(self, call: Call) -> nn.Module:
+        if (root := call.root()) is not None:
+            return whole_model(root)
+        # The model was a temporary, but the user may hold its layers.
+        leaves = (op.node.variable for op in self.ops if op.kind == kinds.LEAF)
+        return nn.ParameterList(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
 
     def _annotate(self) -> None:
         position = {id(p): i for i, p in enumerate(self.parameters)}
@@ -161,6 +168,8 @@ class Graph:
         """Name the module that ran an operation."""
         number = op.sequence_number
         for module in (module() for call in self.calls for span, module in call.spans if number in span):
+            if module is None:
+                return "the model"
             names = (name for model in self.models for name, part in model.named_modules() if part is module)
             name = next(names, "")
             return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"

@@ -58,7 +58,7 @@ class Objective:
     @cached_property
     def columns_per_sweep(self) -> int:
         sizes = [prod(op.shape) for op, _ in self.plan.steps]
-        return max(1, chunk_size(self.plan.graph.roots[0].op.device) // max(sizes, default=1) if all(sizes) else 1)
+        return max(1, chunk_size(self.plan.graph.roots[0].op.device) // 2 // max(sizes, default=1) if all(sizes) else 1)
 
     @cached_property
     def roots(self) -> list[Root]:

@@ -20,7 +20,7 @@ from curvext._engine.results import SAVEFIELDS, remove_results
 from curvext._engine.sources import Gradient, Source
 from curvext._errors import SlowPathWarning, UnsupportedError, warn
 from curvext._forms.base import Form
-from curvext._forms.factors import Factors, InputMoments
+from curvext._forms.factors import Factors, SharedMoments
 from curvext._forms.tally import Place, Reduction, Tally
 from curvext._graph.sweep import sweep
 from curvext._memory import Scratch, available_bytes
@@ -50,7 +50,7 @@ class Run:
     def __init__(self, plan: Plan, call: BackwardCall, hook: Callable[[nn.Module], None] | None) -> None:
         self.plan, self.call, self.hook = plan, call, hook
         self.parameters, self.n = plan.graph.parameters, plan.n
-        self.scratch, self.input_moments = Scratch(), InputMoments()
+        self.scratch, self.moments = Scratch(), SharedMoments(exposed=hook is not None)
         self.results_are_joint = False  # Whether a parameter's result depends on the other parameters.
         self._tallies: dict[Source, dict[int, Tally]] = {}
         self._slow: dict[int, str] = {}

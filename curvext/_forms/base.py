@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+from curvext._memory import Scratch, at_least_float32, chunk_size, even_spans, spans
 
 _LONGEST_FOR_NORM = 2**14  # `vector_norm` needs no temporary, but loses digits on long vectors.
 
@@ -25,6 +25,7 @@ class Form:
     A subclass need only produce blocks of it. A shortcut returns None where blocks are the best way.
     """
 
+    origin: object = None  # The operation that it comes from, if it is a single use.
     calls_nodes = 0  # How many autograd nodes deep its blocks are computed. Those must not be freed meanwhile.
 
     def __init__(self, columns: int, n: int, shape: Sequence[int], device: torch.device) -> None:
@@ -38,7 +39,7 @@ class Form:
     def blocks(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
         most = chunk_size(self.device) // max(self.footprint, 1)
         for columns in spans(self.columns, most):
-            for samples in spans(self.n, most // (columns.stop - columns.start)):
+            for samples in even_spans(self.n, most // (columns.stop - columns.start)):
                 yield columns, samples, self.block(columns, samples, scratch)
 
     def dense(self) -> Tensor:

@@ -10,7 +10,7 @@ from curvext._forms.base import Form
 from curvext._forms.outer import Factored, Outer
 from curvext._forms.patches import Geometry, Patches
 from curvext._forms.sides import Pixels, Side
-from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+from curvext._memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
 
 
 class Convolution(Factored):
@@ -30,7 +30,8 @@ class Convolution(Factored):
             patches = self._frames * self._pixels * images.shape[3] * prod(geometry.kernel)
             self.footprint = max(self.footprint, patches)
         else:
-            self.footprint = max(self.footprint, prod(maps.shape[2:]), prod(images.shape[2:]))
+            largest = max(self.footprint, prod(maps.shape[2:]), prod(images.shape[2:]))
+            self.footprint = largest * chunk_size(self.device) // library_chunk_size(self.device)
 
     def sides(self) -> tuple[Side, Side]:
         pixels, patches = Pixels(self.maps), Patches(self.images, self.geometry)

@@ -7,14 +7,14 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curvext._forms.base import Form
+from curvext._forms.base import Dense, Form
 from curvext._forms.joined import Sum
 from curvext._forms.moment import Moment
-from curvext._forms.outer import Factored
+from curvext._forms.outer import Factored, Outer
 from curvext._forms.reductions import Squares
 from curvext._forms.sides import Side
 from curvext._forms.tally import Place, Reduction, Tally
-from curvext._memory import Scratch
+from curvext._memory import Scratch, clone
 
 
 def factored_parts(form: Form) -> Sequence[Factored] | None:
@@ -45,12 +45,26 @@ class FactorList(list[Tensor]):
         return list, (), None, iter(self)
 
 
-class InputMoments:
-    """The factors A of one pass. Extensions share them, and so do neighbouring layers with one input."""
+class SharedMoments:
+    """The factors of one pass that several results hold.
 
-    def __init__(self) -> None:
+    Extensions share A, and so do neighbouring layers with one input. Without positions, a bias's block is its
+    weight's B.
+    """
+
+    def __init__(self, exposed: bool) -> None:
+        self._exposed = exposed  # Whether a user's hook may change a result before the pass is over.
+        self._outputs: tuple[Hashable, Tensor, Moment] | None = None
         self._by_parameter: dict[Hashable, Tensor] = {}
         self._latest: tuple[Hashable, Sequence[Side], Tensor] | None = None  # The sides keep the key's memory taken.
+
+    def twin(self, form: Form, cotangents: Tensor, moment: Moment) -> Moment | None:
+        """Return the moment that another parameter of the same operation already keeps of these cotangents."""
+        key = form.origin, cotangents.data_ptr(), moment.width, moment.diagonal
+        if form.origin and self._outputs and self._outputs[0] == key:
+            return self._outputs[2]
+        self._outputs = key, cotangents, moment
+        return None
 
     def factor(
         self, parameter: Tensor, parts: Sequence[Factored], approx: str, max_dim: int, scratch: Scratch
@@ -60,29 +74,29 @@ class InputMoments:
         # A factor that carries a graph is not for sharing with one that does not.
         if not torch.is_grad_enabled():
             if name in self._by_parameter:
-                return self._by_parameter[name].clone()
+                return clone(self._by_parameter[name])
             if self._latest and self._latest[0] == content:
                 self._by_parameter[name] = self._latest[2]
-                return self._latest[2].clone()
+                return clone(self._latest[2])
         n, rows = parts[0].n, sum(part.rows for part in parts)
         divisor = {"expand": rows, "reduce": rows**2 / n, "backpack": n}[approx]
         empty = Moment(sides[0].width, sides[0].always_diagonal or sides[0].width > max_dim)
         moment = _add_sides(empty, sides, approx == "reduce", 1 / divisor, scratch).result()
         self._by_parameter[name], self._latest = moment, (content, sides, moment)
-        return moment
+        return clone(moment) if self._exposed else moment
 
 
 class Factors(Reduction):
     """`[B, A]`, or `[A, B]` for a parameter stored input side first, or else `[block]`, exact."""
 
-    def __init__(self, tally: Tally, approx: str, max_dim: int, inputs: InputMoments) -> None:
+    def __init__(self, tally: Tally, approx: str, max_dim: int, shared: SharedMoments) -> None:
         super().__init__(tally)
-        self.approx, self.max_dim, self.inputs = approx, max_dim, inputs
+        self.approx, self.max_dim, self.shared = approx, max_dim, shared
         # The sides that an ordinary layer would have, until a form shows the real ones.
         self.widths = (self.shape[0], prod(self.shape[1:])) if len(self.shape) > 1 else (prod(self.shape),)
         self.a: Tensor | None = None
         self.b: Moment | None = None  # Or the exact block.
-        self.inputs_first, self.weight = False, 0
+        self.inputs_first, self.is_twin, self.weight = False, False, 0
         self.diagonal: Tally | None = None
         self.capped = False  # Whether `max_dim` turned a factor into a diagonal.
 
@@ -97,19 +111,29 @@ class Factors(Reduction):
         outputs, inputs = parts[0].sides()
         self.capped = outputs.width > self.max_dim or (inputs.width > self.max_dim and not inputs.always_diagonal)
         if self.a is None:
-            self.a = self.inputs.factor(self.parameter, parts, self.approx, self.max_dim, self.scratch)
+            self.a = self.shared.factor(self.parameter, parts, self.approx, self.max_dim, self.scratch)
             self.inputs_first = parts[0].inputs_first
             self.weight = sum(part.rows for part in parts) if self.approx == "expand" else self.n
-        self.b = self.b or Moment(outputs.width, outputs.width > self.max_dim)
-        _add_sides(self.b, [part.sides()[0] for part in parts], self.approx != "expand", place.sign, self.scratch)
+        if b := self._own_moment(form, outputs.width):
+            _add_sides(b, [part.sides()[0] for part in parts], self.approx != "expand", place.sign, self.scratch)
         return True
+
+    def _own_moment(self, form: Form, width: int) -> Moment | None:
+        """Return the moment to add the form to, or None if a twin does that."""
+        if self.b is None:
+            self.b = Moment(width, width > self.max_dim)
+            if isinstance(form, Dense) or (isinstance(form, Outer) and form.positions == 1):
+                cotangents = form.values if isinstance(form, Dense) else form.outputs
+                twin = self.shared.twin(form, cotangents, self.b)
+                self.b, self.is_twin = twin or self.b, bool(twin)
+        return None if self.is_twin else self.b
 
     def _add_block(self, form: Form, place: Place) -> None:
         size = prod(self.shape)
         if size <= self.max_dim:
-            self.b = self.b or Moment(size)
-            for *_, block in form.blocks(self.scratch):
-                self.b.add_rows(block.reshape(block.shape[0] * block.shape[1], size), place.sign)
+            if moment := self._own_moment(form, size):
+                for *_, block in form.blocks(self.scratch):
+                    moment.add_rows(block.reshape(block.shape[0] * block.shape[1], size), place.sign)
             return
         if self.diagonal is None:
             self.diagonal, self.capped = Tally(self.parameter, self.n, self.scratch), True
@@ -123,7 +147,7 @@ class Factors(Reduction):
             factors = FactorList(self.zeros(w) if w > self.max_dim else self.zeros(w, w) for w in self.widths)
             factors.reached = False
             return factors
-        factors = FactorList([self.b.result().to(self.dtype)])
+        factors = FactorList([(clone(self.b.result()) if self.is_twin else self.b.result()).to(self.dtype)])
         if self.a is not None:
             factors.input_factor, factors.weight = 0 if self.inputs_first else 1, self.weight
             factors.insert(factors.input_factor, self.a.to(self.dtype))

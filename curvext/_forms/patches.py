@@ -13,7 +13,7 @@ from torch import Tensor
 
 from curvext._forms.moment import Moment
 from curvext._forms.sides import Side, memory_key
-from curvext._memory import Scratch, allocate, chunk_size, spans
+from curvext._memory import Scratch, allocate, chunk_size, clone, spans
 
 _WIDE = 96  # Channels from which one product keeps all threads busy.
 _FEWEST_CHANNELS_TO_CORRELATE = 16  # Below this, the products of single taps are too small to run well.
@@ -89,9 +89,7 @@ class Patches(Side):
             return
         sides = 1 if moment.diagonal else 2
         by_channel = by_tap.view((self.taps, self.channels) * sides).permute((1, 0, 3, 2)[: 2 * sides])
-        moment.add(
-            allocate(by_channel.shape, by_tap.dtype, by_tap.device).copy_(by_channel).view([self.width] * sides), scale
-        )
+        moment.add(clone(by_channel).view([self.width] * sides), scale)
 
     def _add_patches(self, moment: Moment, images: Tensor, scale: float, scratch: Scratch) -> Moment:
         each = self.geometry.groups * prod(self.geometry.output) * self.width

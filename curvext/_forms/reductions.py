@@ -99,7 +99,7 @@ class _SumOverColumns(Reduction):
 
     def shortcut(self, form: Form, place: Place) -> bool:
         if isinstance(form, Outer) and form.positions == 1:
-            outputs = form.outputs.square().sum(0, keepdim=True)
+            outputs = form.outputs.square() if form.columns == 1 else form.outputs.square().sum(0, keepdim=True)
             if self.pending is None:
                 self.pending = form.like(outputs if place.sign > 0 else -outputs, form.inputs)
             else:
@@ -126,6 +126,12 @@ class Squares(_SumOverColumns):
         total = squared.total()
         assert total is not None
         return total
+
+    def mean(self) -> Tensor:
+        """Return the result over N, as a tensor of its own."""
+        if (pending := self.pending) is not None and self.value is None and self.users == 1:
+            return self.evaluate(pending.like(pending.outputs / self.n, pending.inputs.square())).to(self.dtype)
+        return torch.div(self.result(), self.n, out=output(self.shape, self.result()))
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         if not _one_by_one(block):
@@ -192,7 +198,7 @@ class Stack(Reduction):
 
 
 class Spread(Reduction):
-    """The variance of gₙ over n."""
+    """The variance of gₙ over n, as Σg²/N − ḡ² unless that loses too many digits."""
 
     def __init__(self, tally: Tally) -> None:
         super().__init__(tally)
@@ -204,20 +210,18 @@ class Spread(Reduction):
     def after(self, form: Form) -> None:
         if self.n == 1 or not prod(self.shape):
             return
-        squares, total = self.squares.result(), self.total.result()
-        self.value = torch.addcmul(squares, total, total, value=-1 / self.n, out=output(self.shape, squares))
-        if not self.value.is_cpu:  # Looking for lost digits would stall the device.
-            self.value = self.value.clamp(min=0)
-        elif self._has_cancelled(self.value, squares):
-            mean, self.value = total / self.n, None
-            for *_, block in form.blocks(self.scratch):
-                self.accumulate((block - mean).square().sum((0, 1)))
-        self.value.div_(self.n)  # type: ignore[union-attr]
-
-    def _has_cancelled(self, spread: Tensor, squares: Tensor) -> bool:
-        """Tell whether the difference has lost half its digits anywhere. A second pass around the mean is then due."""
-        least, out = torch.finfo(self.dtype).eps ** 0.5, self.scratch.take("block", self.shape, squares)
-        return bool(torch.add(spread, squares, alpha=-least, out=out).min() < 0)
+        total = self.total.result()
+        spread = self.squares.mean().addcmul_(total, total, value=-1 / self.n**2)
+        if not spread.is_cpu:  # Looking for lost digits would stall the device.
+            self.value = spread.clamp(min=0)
+            return
+        least = torch.finfo(self.dtype).eps ** 0.5 / self.n**2
+        margin = torch.addcmul(spread, total, total, value=-least, out=self.scratch.take("block", self.shape, total))
+        if not margin.min() < 0:
+            self.value = spread
+            return
+        for *_, block in form.blocks(self.scratch):
+            self.accumulate((block - total / self.n).square().sum((0, 1)) / self.n)
 
 
 class Kept(Reduction):

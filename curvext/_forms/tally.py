@@ -31,6 +31,7 @@ class Tally:
         """Return the reduction, which is shared with whoever else needs it."""
         if (kind, options) not in self.reductions:
             self.reductions[kind, options] = kind(self, *options)
+        self.reductions[kind, options].users += 1
         return self.reductions[kind, options]  # type: ignore[return-value]
 
     def add(self, form: Form, place: Place) -> None:
@@ -51,6 +52,7 @@ class Tally:
 class Reduction:
     """One statistic of the forms that reach a parameter. If none does, it is the statistic of zeros."""
 
+    users = 0  # How often it has been asked for.
     rides_along = False  # True if it is cheaper from blocks, when those are produced anyway.
 
     def __init__(self, tally: Tally) -> None:

@@ -6,13 +6,14 @@ that slot to the node.
 """
 
 from collections.abc import Callable
+from math import prod
 
 import torch
 from torch import Tensor
 
 from curvext._graph import kinds
 from curvext._graph.ops import Op
-from curvext._memory import output
+from curvext._memory import even_spans, library_chunk_size, output
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -39,13 +40,19 @@ def _matrix_product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
 def _convolution(op: Op, slot: int, cotangent: Tensor) -> Tensor | None:
     if slot:
         return None
-    stacked = cotangent.flatten(0, 1)
-    shape_only = stacked.new_empty(len(stacked), *op.input(0).shape[1:])  # Never touched, so never mapped.
-    options = map(op.saved, ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
-    gradients = torch.ops.aten.convolution_backward(
-        stacked, shape_only, op.saved("weight"), None, *options, (True, False, False)
-    )
-    return gradients[0].unflatten(0, cotangent.shape[:2])
+    stacked, weight, each = cotangent.flatten(0, 1), op.saved("weight"), op.input(0).shape[1:]
+    options = [op.saved(name) for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+
+    def transposed(rows: Tensor) -> Tensor:
+        shape_only = rows.new_empty(len(rows), *each)  # Never touched, so never mapped.
+        return torch.ops.aten.convolution_backward(rows, shape_only, weight, None, *options, (True, False, False))[0]
+
+    most = max(library_chunk_size(stacked.device), 4 * weight.numel()) // max(prod(each), prod(op.shape[1:]))
+    if len(stacked) <= most or (out := output((len(stacked), *each), stacked)) is None:
+        return transposed(stacked).unflatten(0, cotangent.shape[:2])
+    for span in even_spans(len(stacked), max(most, torch.get_num_threads())):
+        out[span] = transposed(stacked[span])
+    return out.unflatten(0, cotangent.shape[:2])
 
 
 def _max_pool(op: Op, slot: int, cotangent: Tensor) -> Tensor | None:

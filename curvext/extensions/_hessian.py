@@ -8,6 +8,7 @@ from curvext._engine.run import Extension, Run
 from curvext._engine.sources import ExactRoot
 from curvext._forms.reductions import SampleSquares, Squares
 from curvext._graph.second_order import require_twice_differentiable
+from curvext._memory import clone
 
 
 class _HessianDiagonal(Extension):
@@ -39,7 +40,7 @@ class _HessianDiagonal(Extension):
             if index in slow:
                 return gauss_newton(index) + slow.pop(index)
             # A copy, since a Gauss-Newton extension in the same context holds the same tensor.
-            return swept(index).add_(gauss_newton(index)) if swept else gauss_newton(index).clone()
+            return swept(index).add_(gauss_newton(index)) if swept else clone(gauss_newton(index))
 
         return read
 

@@ -71,7 +71,7 @@ def _require_chain(plan: Plan) -> None:
 class _Descent:
     def __init__(self, run: Run) -> None:
         self.plan, self.n, self.objective = run.plan, run.n, run.objective
-        self.moments, self.scratch = run.input_moments, run.scratch
+        self.moments, self.scratch = run.moments, run.scratch
         self.tallies = [Tally(parameter, run.n, run.scratch) for parameter in run.parameters]
         self.factors = [tally.need(Factors, "expand", MAX_DIM, self.moments) for tally in self.tallies]
         self.direct: dict[int, list[Tensor]] = {}

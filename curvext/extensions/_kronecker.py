@@ -24,7 +24,7 @@ class _Kronecker(Extension):
         return Gradient()
 
     def _request(self, run: Run) -> Reader:
-        return run.need(self._root(run), Factors, self.approx, self.max_dim, run.input_moments)
+        return run.need(self._root(run), Factors, self.approx, self.max_dim, run.moments)
 
 
 class KFLR(GaussNewton, _Kronecker):
