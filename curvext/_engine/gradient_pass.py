@@ -49,7 +49,7 @@ class GradientPass:
         self.plan, self.call, self.tallies, self.publisher = plan, call, tallies or {}, publisher
         self.adopted = self._adopt() if tallies and call.options is None and not call.create_graph else set()
         self._totals = {index: self.tallies[index].need(Total) for index in self.adopted}
-        self._gradients: list[tuple[Tensor, Tensor]] = []
+        self._gradients: dict[Tensor, Tensor] = {}
 
     def _adopt(self) -> set[int]:
         plan, worthwhile, excluded = self.plan, set(), self.plan.penalized
@@ -91,7 +91,7 @@ class GradientPass:
                 collector.visit(op, [None if cotangent is None else cotangent[None] for cotangent in cotangents])
             if self._gradients:
                 # Through autograd, so that the parameters' hooks and DistributedDataParallel see them.
-                torch.autograd.backward(*zip(*self._gradients))
+                torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
                 self._gradients.clear()
         reading.release(op.checkpointed)
 
@@ -102,5 +102,5 @@ class GradientPass:
                 parameter = self.plan.graph.parameters[index]
                 with torch.enable_grad():  # Behind a view, autograd keeps the tensor instead of copying it.
                     view = parameter.view_as(parameter)
-                self._gradients.append((view, self._totals.pop(index).result().to(parameter.dtype)))
+                self._gradients[view] = self._totals.pop(index).result().to(parameter.dtype)
         self.publisher.ready.append(index)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from curvext._engine.graph import Graph
 from curvext._errors import InputError, UnsupportedError
 from curvext._graph import kinds
-from curvext._graph.ops import Edge, Op, below
+from curvext._graph.ops import Edge, Op, below, reach_of
 from curvext._graph.sweep import Step
 from curvext._layers.general import kept_order
 from curvext._layers.rule import Rule, find_rule
@@ -103,7 +103,7 @@ class Plan:
                 f"batch_dim to extend(). Otherwise detach the value that mixes them, {_ALLOW_COUPLING}."
             )
         if (late := self.cut.late or op) is not None:
-            names = self.graph.names_in(sum({s.reach for s in [late, *late.sources] if not s.has_data}))
+            names = self.graph.names_in(reach_of(Edge(s, 0) for s in [late, *late.sources] if not s.has_data))
             return UnsupportedError(
                 f"{', '.join(names)} enters {self.graph.locate(late)} where samples can no longer be told apart. "
                 "Apply it to each sample's loss before the reduction, or leave it out with backward(inputs=...)."
@@ -124,7 +124,7 @@ class Plan:
             if own:
                 rehearse(op)
             for inner in self._interiors.get(op, ()):
-                self.tapped[inner] |= sum(use.edge.op.reach for use in own)
+                self.tapped[inner] |= reach_of(use.edge for use in own)
             uses = own + [use._replace(rule=None) for use in uses if not use.slot]
         elif op in self.tapped:
             uses = [use for use in uses if use.edge.op.has_data or use.edge.op.reach & ~self.tapped[op]]
@@ -168,8 +168,15 @@ class Plan:
         return self.graph.leaves.get(op)
 
     @cached_property
+    def indirect(self) -> int:
+        """The parameters, as bits, with a use that is not simply that of a layer's weight."""
+        uses = (
+            use
+            for use in self.all_uses()
+            if not (use.rule and use.rule.factored and self.parameter_behind(use) is not None)
+        )
+        return reach_of(use.edge for use in uses)
+
+    @cached_property
     def penalized(self) -> int:
-        reach = 0
-        for edge in self.cut.penalties:
-            reach |= edge.op.reach
-        return reach
+        return reach_of(self.cut.penalties)

@@ -17,7 +17,7 @@ from curvext._engine.objective import Objective, acts_elementwise
 from curvext._engine.plan import Plan
 from curvext._engine.sources import Source, Sweeps, exact_sweeps
 from curvext._graph import kinds
-from curvext._graph.ops import Op
+from curvext._graph.ops import Op, reach_of
 from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable, vector_jacobian_product
 from curvext._graph.sweep import Bundle, Cotangents, Step, map_columns, sweep
 from curvext._losses.blocks import BlockRoot
@@ -43,11 +43,7 @@ class Bends:
             if op.kind not in kinds.PIECEWISE_AFFINE:
                 self._consider(op, owned.get(op, ()), plan)
         self.general_reach = reduce(or_, self.general.values(), 0)
-        self.steps = [(op, slots) for op, slots in self.steps if self._reach(op, slots) & ~self.general_reach]
-
-    @staticmethod
-    def _reach(op: Op, slots: Sequence[int]) -> int:
-        return reduce(or_, (op.input(slot).op.reach for slot in slots), 0)
+        self.steps = [(op, slots) for op, slots in self.steps if reach_of(map(op.input, slots)) & ~self.general_reach]
 
     def _consider(self, op: Op, owned: Sequence[int], plan: Plan) -> None:
         curved, factors = op.nonlinearity()

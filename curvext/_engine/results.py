@@ -11,7 +11,7 @@ SAVEFIELDS: set[str] = set()  # Every extension enters its own.
 
 def store(parameter: Tensor, savefield: str, value: Any) -> None:
     attributes = vars(parameter)
-    attributes[savefield] = value
+    attributes[savefield] = list(value) if isinstance(value, list) else value
     if callable(value):  # It holds a graph, which cannot be pickled. Torch asks the instance for its state.
         attributes["__getstate__"] = partial(_state_without_functions, attributes)
 

@@ -64,7 +64,10 @@ class Run:
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
         """Ask for a reduction of a source's forms, for every parameter."""
         if source not in self._tallies:
-            self._tallies[source] = {i: Tally(p, self.n, self.scratch) for i, p in enumerate(self.parameters)}
+            self._tallies[source] = {
+                i: Tally(p, self.n, self.scratch, not self.plan.indirect >> i & 1)
+                for i, p in enumerate(self.parameters)
+            }
         tallies, differentiable = self._tallies[source], self.call.create_graph and source == Gradient()
         for tally in tallies.values():
             tally.need(kind, *options)

@@ -35,14 +35,11 @@ def _add_sides(moment: Moment, sides: Sequence[Side], sum_positions: bool, scale
 
 
 class FactorList(list[Tensor]):
-    """The factors, with what it takes to merge those of several batches. It is copied and pickled as a plain list."""
+    """The factors, with what it takes to merge those of several batches. Users get a plain list."""
 
     input_factor: int | None = None  # Where A stands, if there is one.
     weight: float = 0  # A is an average with this weight.
     reached = True  # False for the zeros of a parameter that the loss does not reach.
-
-    def __reduce__(self) -> tuple:
-        return list, (), None, iter(self)
 
 
 class SharedMoments:
@@ -94,6 +91,7 @@ class Factors(Reduction):
         self.approx, self.max_dim, self.shared = approx, max_dim, shared
         # The sides that an ordinary layer would have, until a form shows the real ones.
         self.widths = (self.shape[0], prod(self.shape[1:])) if len(self.shape) > 1 else (prod(self.shape),)
+        self.is_layer_weight = tally.is_layer_weight
         self.a: Tensor | None = None
         self.b: Moment | None = None  # Or the exact block.
         self.inputs_first, self.is_twin, self.weight = False, False, 0
@@ -102,7 +100,8 @@ class Factors(Reduction):
 
     @property
     def bytes(self) -> int:
-        return sum(w if w > self.max_dim else w * w for w in self.widths) * self.dtype.itemsize
+        widths = self.widths if self.is_layer_weight else [prod(self.shape)]
+        return sum(w if w > self.max_dim else w * w for w in widths) * self.dtype.itemsize
 
     def shortcut(self, form: Form, place: Place) -> bool:
         if (parts := factored_parts(form)) is None:

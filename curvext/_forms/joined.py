@@ -1,7 +1,7 @@
 """Gradients of a parameter with several uses. The uses are added up before anything is squared."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -64,7 +64,7 @@ def join(forms: Sequence[Form]) -> Form:
     return parts[0] if len(parts) == 1 else Sum(parts)
 
 
-def _likeness(form: Form) -> Hashable:
+def _likeness(form: Form) -> object:
     if isinstance(form, Outer | Indexed):
         return type(form), form.matrix, form.inputs_first
     return Dense if isinstance(form, Dense) else form

@@ -20,8 +20,9 @@ class Place(NamedTuple):
 
 
 class Tally:
-    def __init__(self, parameter: Tensor, n: int, scratch: Scratch) -> None:
+    def __init__(self, parameter: Tensor, n: int, scratch: Scratch, is_layer_weight: bool = True) -> None:
         self.parameter, self.n, self.scratch = parameter, n, scratch
+        self.is_layer_weight = is_layer_weight  # Whether outer products are to be expected. For estimating sizes.
         self.shape, self.device = tuple(parameter.shape), parameter.device
         self.dtype = torch.promote_types(parameter.dtype, torch.float32)
         self.reductions: dict[tuple, Reduction] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import _Holder
 
-from curvext._graph.ops import Op, attribute_names
+from curvext._graph.ops import Op
 
 
 class Reading:
@@ -45,7 +45,7 @@ class _LastingHandles(dict):
 
 
 def make_rereadable(op: Op) -> None:
-    for name in attribute_names(type(op.node), "_raw_saved_"):
+    for name in op.attribute_names("_raw_saved_"):
         raw = getattr(op.node, name)
         for saved in raw if isinstance(raw, tuple) else (raw,):
             if saved is not None and saved.unpack_hook is not None and isinstance(holder := saved.data, _Holder):

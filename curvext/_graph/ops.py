@@ -1,7 +1,8 @@
 """Autograd's nodes, wrapped so that they can be sorted, annotated and asked about their shapes."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,9 @@ class Op:
     def saved(self, name: str) -> Any:
         return getattr(self.node, f"_saved_{name}")
 
+    def attribute_names(self, prefix: str) -> tuple[str, ...]:
+        return _attribute_names(self.node.__class__, prefix)
+
     def saved_axes(self, name: str, ndim: int) -> Shape:
         """Return the axis or axes saved under a name, counted from the front. None stands for all."""
         value = self.saved(name)
@@ -98,7 +102,7 @@ class Op:
     def ignores_values(self) -> bool:
         """Whether the derivative is the same whatever the inputs hold."""
         hides_state = self.in_python or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)
-        return not hides_state and not attribute_names(type(self.node), "_raw_saved_")
+        return not hides_state and not self.attribute_names("_raw_saved_")
 
     def nonlinearity(self) -> tuple[list[int], list[int]]:
         """Return the live slots in which the output is not affine, and those that multiply each other."""
@@ -123,7 +127,7 @@ def signed(value: int) -> int:
 
 
 @cache
-def attribute_names(node_type: type, prefix: str) -> tuple[str, ...]:
+def _attribute_names(node_type: Any, prefix: str) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith(prefix))
 
 
@@ -154,6 +158,11 @@ def walk(roots: Iterable[Tensor | GradientEdge], known: dict[Node, Op]) -> tuple
 
 def _leaf_device(op: Op) -> torch.device:
     return op.node.variable.device if op.kind == kinds.LEAF else torch.get_default_device()
+
+
+def reach_of(edges: Iterable[Edge]) -> int:
+    """Return the parameters that any of the tensors depends on, as bits."""
+    return reduce(or_, (edge.op.reach for edge in edges), 0)
 
 
 def below(tops: Iterable[Op], found: set[Op] | None = None) -> set[Op]:

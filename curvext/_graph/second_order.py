@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 from curvext._errors import UnsupportedError
 from curvext._graph import kinds
 from curvext._graph.modes import unintercepted
-from curvext._graph.ops import Node, Op, walk
+from curvext._graph.ops import Op
 from curvext._graph.sweep import Cotangents, call_node
 from curvext._graph.transposes import weight_norm
 
@@ -26,7 +26,7 @@ class NoSecondDerivative(UnsupportedError):
         if any(op.kind in kinds.ATTENTION for op in culprits):
             remedy = "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         else:
-            remedy = "Write it with plain torch operations, or use the Gauss-Newton matrix, which needs none."
+            remedy = "Write it with plain torch operations, or use a quantity that needs none, such as EmpiricalKFAC."
         names = ", ".join(sorted({repr(op) for op in culprits})) or "an operation of the model"
         super().__init__(f"Torch has no second derivative for {names}. {remedy}")
 
@@ -66,14 +66,6 @@ def _redo_weight_norm(op: Op, gradients: Cotangents, cotangents: Cotangents) -> 
     if (cotangent := cotangents[0]) is None:
         return None
     return tuple(None if g is None else weight_norm(op, slot, cotangent[None])[0] for slot, g in enumerate(gradients))
-
-
-def walk_gradients(gradients: Iterable[Tensor], known: dict[Node, Op]) -> list[Op]:
-    """Return the operations that differentiation added to the graph, refusing those without a derivative."""
-    _, added = walk((g for g in gradients if g.requires_grad), known)
-    if any(op.kind in kinds.NO_DERIVATIVE for op in added):
-        raise NoSecondDerivative([])
-    return added
 
 
 @unintercepted()

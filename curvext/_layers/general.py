@@ -68,7 +68,7 @@ def _pulled(op: Op, slot: int, forms: Sequence[Form | None]) -> Form:
     given, edge = [form for form in forms if form], op.input(slot)
 
     def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        blocks = [form and form.block(columns, samples, Scratch()) for form in forms]
+        blocks = [form.block(columns, samples, Scratch()) if form else None for form in forms]
         like = next(block for block in blocks if block is not None)
         (pulled,) = pull(op, [None if block is None else block.flatten(0, 1) for block in blocks], [slot])
         return like.new_zeros(*like.shape[:2], *edge.shape) if pulled is None else pulled.unflatten(0, like.shape[:2])

@@ -13,6 +13,7 @@ from curvext._losses.curvature import Curvature
 from curvext._losses.root import Columns, Root
 from curvext._memory import chunk_size, spans
 from curvext._samples.owners import NOBODY, Owners
+from curvext._samples.probe import telling_scales
 from curvext._samples.rows import rank_within_sample
 
 _MOST_ENTRIES = 2**28  # Of all blocks together.
@@ -79,14 +80,12 @@ class BlockRoot(Root):
         yield np.unique(samples, return_inverse=True)[1]
 
     def _separates(self, labels: np.ndarray) -> bool:
-        """Tell whether scaling each block commutes with H. Powers of two make that exact in floating point."""
+        """Tell whether scaling each block commutes with H."""
         generator = np.random.default_rng(0)
         vector = self._tensor(generator.uniform(1, 2, (1, self.length)))
         product = self._finite(self._multiply(vector))
         tolerance = 128 * torch.finfo(self.dtype).eps * product.abs().max()
-        for shift in range(0, int(labels.max()).bit_length(), 4):
-            digits = labels >> shift & 15
-            scales = self._tensor((1 - 2 * (digits & 1)) * 2.0 ** ((digits >> 1) - 4))
+        for scales in map(self._tensor, telling_scales(labels)):
             if ((self._multiply(vector * scales) - product * scales).abs() > tolerance).any():
                 return False
         return True

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from curvext._graph import kinds
 from curvext._graph.ops import Edge, Node, Op, walk
-from curvext._graph.second_order import NoSecondDerivative, require_twice_differentiable, walk_gradients
+from curvext._graph.second_order import NoSecondDerivative, require_twice_differentiable
 from curvext._graph.sweep import Step, add_into, sweep
 
 
@@ -23,8 +24,10 @@ class Curvature:
             gradients = sweep(steps, dict(seeds))
         gradients = {edge: g for edge in edges if (g := gradients.get(edge)) is not None and g.requires_grad}
         extended: dict[Node, Op] = ChainMap({}, known)  # type: ignore[assignment]
-        ops = walk_gradients(gradients.values(), extended) + self._ops
-        self._gradients = dict(zip(gradients, walk(gradients.values(), extended)[0]))
+        roots, added = walk(gradients.values(), extended)
+        if any(op.kind in kinds.NO_DERIVATIVE for op in added):
+            raise NoSecondDerivative(op for op in self._ops if not op.is_affine)
+        ops, self._gradients = added + self._ops, dict(zip(gradients, roots))
         self._keep_alive = gradients
         self._steps: list[Step] = []
         leads_to_edges, targets = set(), set(edges)
@@ -43,8 +46,5 @@ class Curvature:
         for edge, gradient in self._gradients.items():
             if edge in vectors:
                 add_into(cotangents, gradient, vectors[edge].unsqueeze(1))
-        try:
-            products = sweep(self._steps, cotangents)
-        except NotImplementedError as error:
-            raise NoSecondDerivative(op for op in self._ops if not op.is_affine) from error
+        products = sweep(self._steps, cotangents)
         return {edge: products[edge] for edge in self.edges if edge in products}

@@ -57,15 +57,15 @@ def alignment(op: Op, slot: int) -> Alignment | None:
     """Return which axes of an input pass through the operation untouched, if that is known."""
     kind, shape, output = op.kind, op.input(slot).shape, op.shape
     ndim = len(shape)
-    if kind in kinds.POINTWISE or kind == kinds.EXPAND or (kind == kinds.ADDMM and slot == 0):
+    if kind in kinds.POINTWISE or kind == kinds.EXPAND or (kind in (kinds.ADDMM, kinds.BADDBMM) and slot == 0):
         return _same_sizes(range(len(output) - ndim, len(output)), shape, output)
     if kind in kinds.REORDER:
         order = op.permutation()
         return tuple(order.index(axis) for axis in range(ndim))
     if kind in (kinds.MM, kinds.ADDMM):
         return (0, None) if slot == min(matrix_operands(op)[0]) else (None, 1)
-    if kind == kinds.BMM:
-        return (0, None, 2) if slot else (0, 1, None)
+    if kind in (kinds.BMM, kinds.BADDBMM):
+        return (0, None, 2) if slot == len(op.inputs) - 1 else (0, 1, None)
     if kind == kinds.MV:
         return (None,) if slot else (0, None)
     if kind in kinds.PER_ITEM:

@@ -127,10 +127,10 @@ class Search:
             if outputs is None or (op.in_python and not op.reach):
                 continue
             layout.owned.add(op)
-            for edge, owners in zip(op.outputs, outputs):
-                if owners:
-                    layout.owners[edge] = owners
-                    if edge in self.batch.anchors and not merged([owners, self.batch.anchors[edge]]):
+            for edge, found in zip(op.outputs, outputs):
+                if found:
+                    layout.owners[edge] = found
+                    if edge in self.batch.anchors and not merged([found, self.batch.anchors[edge]]):
                         raise Mixing(op)
             for slot, claimed in self._flow(op, outputs).items():
                 if claimed is None or len(claimed.present):

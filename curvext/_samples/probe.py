@@ -1,18 +1,19 @@
-"""Finding an operation's layout by experiment: zero some samples' cotangents and see what turns to zero."""
+"""Finding an operation's layout by experiment: change some samples' cotangents and see what changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations, count, islice
-from math import comb
+from math import comb, prod
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
-from curvext._graph.ops import Op, attribute_names
+from curvext._graph.ops import Op, Shape
 from curvext._graph.sweep import pull
-from curvext._samples.owners import NOBODY, Owners, filled
+from curvext._samples.owners import NOBODY, Owners, filled, reshaped
 
 _MIXED = -2
 
@@ -21,8 +22,8 @@ def probe(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int
     """Return the layout of each slot, given those of the outputs. None means that samples meet there."""
     # An outcome is reused only if nothing that the key leaves out could change it.
     if not op.ignores_values or None in op.inputs or op.kind == kinds.AS_STRIDED:
-        return _experiment(op, outputs, slots, n)
-    options = tuple(getattr(op.node, name) for name in attribute_names(type(op.node), "_saved_"))
+        return _confirm_unchanged(op, outputs, slots) or _experiment(op, outputs, slots, n)
+    options = tuple(getattr(op.node, name) for name in op.attribute_names("_saved_"))
     shapes = (*op.shapes, *(edge.shape for edge in op.inputs if edge))
     outcome = _outcome_cell((op.kind, options, shapes, tuple(outputs), tuple(slots), n))
     if not outcome:
@@ -33,6 +34,41 @@ def probe(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int
 @lru_cache(maxsize=1024)
 def _outcome_cell(key: tuple) -> list[Owners | None]:
     return []
+
+
+def telling_scales(labels: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a scale for each label, such that any two labels differ in some round.
+
+    The scales are signed powers of two, so scaling commutes exactly with a linear map that keeps labels apart.
+    """
+    for shift in range(0, max(int(labels.max()), 1).bit_length(), 4):
+        digits = labels >> shift & 15
+        yield (1 - 2 * (digits & 1)) * 2.0 ** ((digits >> 1) - 4)
+
+
+def _noise(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return one column of numbers in [1, 2). They repeat with a prime period, since drawing is slow."""
+    generator = torch.Generator(device).manual_seed(0)  # The user's random stream is not ours to advance.
+    period = torch.rand(8191, dtype=dtype, device=device, generator=generator).add_(1)
+    return period.repeat(prod(shape) // len(period) + 1)[: prod(shape)].view(1, *shape)
+
+
+@torch.no_grad()
+def _confirm_unchanged(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int]) -> list[Owners | None] | None:
+    """Return the layouts if the samples simply keep their places, which takes few calls to show."""
+    owners, shapes = outputs[0], [op.input(slot).shape for slot in slots]
+    if len(outputs) > 1 or not owners or owners.ids.min() == NOBODY or {prod(s) for s in shapes} != {prod(op.shape)}:
+        return None
+    guesses = [reshaped(owners, op.shape, shape) for shape in shapes]
+    noise = _noise(op.shape, op.dtypes[0], op.device)
+    with Reading():
+        plain = pull(op, [noise], slots)
+        for scales in zip(*(telling_scales(layout.ids) for layout in (owners, *guesses))):
+            outer, *inner = (torch.tensor(scale).to(noise) for scale in scales)
+            for before, after, scale in zip(plain, pull(op, [noise * outer], slots), inner):
+                if before is None or after is None or not torch.equal(before * scale.to(before), after):
+                    return None
+    return list(guesses)
 
 
 @lru_cache(maxsize=16)
@@ -53,12 +89,9 @@ def _codes(n: int) -> tuple[np.ndarray, np.ndarray]:
 
 @torch.no_grad()
 def _experiment(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> list[Owners | None]:
+    """Zero the cotangents of some samples in each round, and see which elements turn to zero."""
     takes_part, owner = _codes(n)
-    generator = torch.Generator(op.device).manual_seed(0)  # The user's random stream is not ours to advance.
-    noise = [
-        layout and torch.rand(1, *shape, dtype=dtype, device=op.device, generator=generator).add_(1)
-        for layout, shape, dtype in zip(outputs, op.shapes, op.dtypes)
-    ]
+    noise = [_noise(s, t, op.device) if layout else None for layout, s, t in zip(outputs, op.shapes, op.dtypes)]
     seen = [torch.zeros(op.input(slot).shape, dtype=torch.int32, device=op.device) for slot in slots]
     with Reading():
         for k, active in enumerate(takes_part):
@@ -69,7 +102,7 @@ def _experiment(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], 
             for rounds, cotangent in zip(seen, pull(op, masked, slots)):
                 if cotangent is not None:
                     rounds.add_(cotangent[0].abs() > 0, alpha=1 << k)  # NaN, from 0 · inf, is not a signal.
-    found = [Owners(np.asarray(owner[rounds.cpu().numpy()])) for rounds in seen]
+    found = [Owners(np.asarray(owner[Owners(rounds.cpu().numpy()).ids])) for rounds in seen]
     return [None if layout.ids.min() == _MIXED else _tidy(layout, n) for layout in found]
 
 

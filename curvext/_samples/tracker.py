@@ -109,7 +109,7 @@ class Tracker:
         options, kwargs = _frozen(args[1:]), dict(zip(kwargs, _frozen(tuple(kwargs.values()))))
 
         def replay() -> Owners | None:
-            layouts = [trace and trace.owners for trace, _ in sources]
+            layouts = [trace.owners if trace else None for trace, _ in sources]
             if not any(layouts):
                 return None
             stand_ins = [

@@ -1,8 +1,8 @@
 """The sum of clipped per-sample gradients."""
 
 from functools import cache
-from numbers import Real
 
+import numpy as np
 from torch import Tensor
 
 from curvext._engine.publisher import Reader
@@ -24,9 +24,9 @@ class ClippedGrad(Extension):
     savefield = "grad_clipped"
 
     def __init__(self, max_norm: float) -> None:
-        if not isinstance(max_norm, Real) or not max_norm > 0:
+        if not isinstance(max_norm, int | float | np.number) or not max_norm > 0:
             raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
-        self.max_norm = float(max_norm)
+        self.max_norm: float = float(max_norm)
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
