@@ -33,10 +33,9 @@ MODELS = {
         nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10)
     ),
 }
-# Twelve settings for each method that is tuned.
 GRIDS = {
-    "SGD": {"lr": (0.3, 0.1, 1.0, 0.03), "momentum": (0.9, 0.8, 0.95)},
-    "Adam": {"lr": (0.02, 0.01, 0.04, 0.005), "betas": ((0.9, 0.99), (0.9, 0.999), (0.8, 0.99))},
+    "SGD": {"lr": (0.5, 0.3, 0.2, 0.1, 1.0), "momentum": (0.9, 0.8, 0.95)},
+    "Adam": {"lr": (0.02, 0.04, 0.01, 0.08), "betas": ((0.9, 0.99), (0.9, 0.999), (0.8, 0.99))},
     "K-FAC": {"lr": (0.1,), "momentum": (0.5, 0.7, 0.9), "damping": (1e-3, 1e-2), "kl_clip": (0.1, 0.03)},
     "K-FAC, defaults": {"lr": (0.1,), "momentum": (0.9,)},
 }

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curvext._data.ranks import Group, gather, replica, sum_over_ranks
 from curvext._data.terms import read_terms
-from curvext._engine.hooks import Extended, extend
+from curvext._engine.hooks import extend
 from curvext._errors import UnsupportedError
 from curvext._merging.base import Parameters, feeding, trainable
 from curvext._merging.factors import FactorSum
@@ -74,12 +74,10 @@ class KFACPreconditioner:
         self._decay, self._update_every = decay, positive_integer("update_every", update_every)
         self._curvature, self._allow_coupling = curvature or KFAC(), allow_coupling
         self._wrapper = model if isinstance(model, DistributedDataParallel) else None
-        self._model = replica(model)
+        self._model = extend(replica(model))
         self._group = self._wrapper.process_group if self._wrapper is not None and group is None else group
         self._steps = 0
         self._averages: dict[str, _Average] = {}
-        if not any(isinstance(mark, Extended) for mark in vars(self._model).values()):  # It may have a `batch_dim`.
-            extend(self._model)
 
     def backward(self, loss: Tensor, *, count: float | Literal["sum"] | None = None) -> None:
         """Add the preconditioned gradient of a scalar loss to `.grad`. After an error, nothing has changed.

@@ -59,6 +59,11 @@ def masked_loss(out, y):
     return (F.cross_entropy(out, y.clamp(min=0), reduction="none") * (y >= 0)).sum() / (y >= 0).sum()
 
 
+def outliers():
+    """The Huber loss has no curvature on the second batch."""
+    return torch.randn(10, 3).double().index_fill(0, torch.tensor([4, 5]), 50)
+
+
 def routed_inputs():
     x = torch.randn(10, 3)
     x[:, 0] = torch.tensor([-1, -1, -1, -1, 1, -1, -1, 1, -1, 2])
@@ -68,6 +73,7 @@ def routed_inputs():
 PROBLEMS = {
     "classifier": lambda: (mlp(), nn.CrossEntropyLoss(torch.rand(3).double()), torch.randn(10, 3), labels()),
     "summed": lambda: (mlp(), nn.MSELoss(reduction="sum"), torch.randn(10, 3), torch.randn(10, 3).double()),
+    "flat": lambda: (mlp(), nn.HuberLoss(), torch.randn(10, 3), outliers()),
     "masked": lambda: (mlp(), masked_loss, torch.randn(10, 3), labels()),
     "images": lambda: (cnn(), nn.CrossEntropyLoss(label_smoothing=0.1), torch.randn(10, 2, 3, 3), labels()),
     "tokens": lambda: (tagger(), token_loss, torch.randint(5, (10, 2)), labels(2)),
@@ -132,6 +138,13 @@ def test_other_kronecker_approximations(name, approx):
     model, loss_fn, x, y = problem(name)
     extension = ext.KFLR(approx=approx)
     assert_close(accumulate(model, loss_fn, cut(x, y), extension), one_batch(model, loss_fn, x, y, extension))
+
+
+def test_predictions_selected_by_a_mask_in_float32():
+    model, _, x, y = problem()
+    model, x, extensions = model.float(), x.float(), (ext.BatchGrad(), ext.KFLR())
+    found = accumulate(model, lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0]), cut(x, y), *extensions)
+    assert_close(found, one_batch(model, F.cross_entropy, x, y, *extensions))
 
 
 def test_diagonal_factors():
@@ -313,3 +326,14 @@ def test_refuses_factors_whose_layout_changes():
     _, loss_fn, x, y = problem("summed")
     with pytest.raises(UnsupportedError, match="weight are laid out differently"):
         accumulate(SometimesTied(3, 3).double(), loss_fn, cut(x, y), ext.KFLR())
+
+
+def test_refuses_a_model_that_replaces_its_parameters():
+    class Replacing(nn.Linear):
+        def forward(self, x):
+            self.weight = nn.Parameter(self.weight.detach())
+            return super().forward(x)
+
+    _, loss_fn, x, y = problem("summed")
+    with pytest.raises(UnsupportedError, match="replaces them"):
+        accumulate(Replacing(3, 3, bias=False).double(), loss_fn, cut(x, y), ext.DiagGGNExact())

@@ -81,7 +81,7 @@ def feeding(mergers: Sequence[Merger], weight: float, allow_coupling: bool = Fal
     if not accumulation.parameters:
         raise UnsupportedError(
             "The forward pass did not use the parameters that the model had before it. Take off any wrapper that "
-            "replaces them, and run lazy modules once beforehand."
+            "replaces them."
         )
 
 
