@@ -1,0 +1,43 @@
+"""The Python blocks of each page run, in order and in one namespace."""
+
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.fixture
+def namespace(tmp_path, monkeypatch):
+    """A module of the page's own, so that its classes can be pickled. What the page changes is put back."""
+    module, dtype = ModuleType("page"), torch.get_default_dtype()
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield vars(module)
+    torch.set_default_dtype(dtype)
+    plt.close("all")
+
+
+@pytest.mark.filterwarnings("error::curvext.SlowPathWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_page_runs(page, namespace, tmp_path):
+    text = page.read_text("utf-8")
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == len(re.findall(r"^ *```python", text, re.MULTILINE)), "An indented block would not be run."
+    for block in blocks:
+        lines_above = "\n" * text.count("\n", 0, block.start(1))  # Tracebacks then point into the page.
+        exec(compile(lines_above + block[1], page, "exec"), namespace)
+    for picture in tmp_path.glob("*.png"):
+        assert f"images/{picture.name})" in text, "The page draws a picture that it does not show."
