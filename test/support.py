@@ -1,0 +1,163 @@
+"""Small models and plain-autograd references for the tests of the edge rules."""
+
+import gc
+from contextlib import contextmanager
+from functools import reduce
+
+import pytest
+import torch
+from torch import nn
+
+from curvext import UnsupportedError, extend, extensions, extract
+
+N = 6
+FIRST_ORDER = {
+    extensions.BatchGrad: lambda g: g,
+    extensions.BatchL2Grad: lambda g: g.flatten(1).square().sum(1),
+    extensions.SumGradSquared: lambda g: g.square().sum(0),
+    extensions.Variance: lambda g: g.var(0, correction=0),
+    extensions.BatchDotGrad: lambda g: g.flatten(1) @ g.flatten(1).T,
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded_float64():
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    yield
+    torch.set_default_dtype(before)
+
+
+class Apply(nn.Module):
+    """A function as a layer."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Composed(nn.Module):
+    """Named parts, and a `forward(self, ...)` that uses them."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def mlp(middle=None):
+    return nn.Sequential(nn.Linear(4, 5), middle or nn.Tanh(), nn.Linear(5, 3))
+
+
+def batch(*positions, n=N):
+    """Inputs and labels. With positions, `.grad` is summed from per-sample gradients instead of left to autograd."""
+    return torch.randn(n, *positions, 4), torch.randint(3, (n, *positions))
+
+
+def sample_losses(logits, labels):
+    losses = nn.functional.cross_entropy(logits.movedim(-1, 1), labels, reduction="none")
+    return losses.flatten(1).sum(1) if losses.ndim > 1 else losses
+
+
+def every_extension():
+    kinds = [getattr(extensions, name) for name in extensions.__all__]
+    return [kind(0.1) if kind is extensions.ClippedGrad else kind() for kind in kinds]
+
+
+def name_of(value):
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def gradients_by_loop(losses, parameters, create_graph=False):
+    """Return `[N, *p]` for each parameter, from one plain backward pass for each loss."""
+    options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
+    rows = [torch.autograd.grad(loss, parameters, **options) for loss in losses]
+    return [torch.stack([g.to_dense() for g in column]) for column in zip(*rows)]
+
+
+def ggn_diagonals(logits, parameters):
+    """Return the diagonal of the Gauss-Newton matrix of a summed cross-entropy."""
+    probabilities = logits.detach().softmax(-1).reshape(-1, logits.shape[-1])
+    hessians = probabilities.diag_embed() - probabilities[:, :, None] * probabilities[:, None]
+    jacobians = [j.unflatten(0, probabilities.shape) for j in gradients_by_loop(logits.flatten(), parameters)]
+    return [torch.einsum("nc...,ncd,nd...->...", j, hessians, j) for j in jacobians]
+
+
+def results(parameters, savefield):
+    return [getattr(p, savefield) for p in parameters]
+
+
+def as_tensor(parameter, extension):
+    """Return a result, with Kronecker factors multiplied out and a product applied to fixed vectors."""
+    value = getattr(parameter, extension.savefield)
+    if isinstance(value, list):
+        return reduce(torch.kron, [factor.diag() if factor.ndim == 1 else factor for factor in value])
+    return value(torch.ones(2, *parameter.shape)) if callable(value) else value
+
+
+def assert_grad_batch_is_right(model, losses, **options):
+    """Run a pass from the sum of the per-sample losses, and compare `grad_batch` and `.grad` with a loop."""
+    parameters = trainable(model)
+    expected = gradients_by_loop(losses, parameters)
+    model.zero_grad()
+    with extract(extensions.BatchGrad(), **options):
+        losses.sum().backward()
+    torch.testing.assert_close(results(parameters, "grad_batch"), expected)
+    for parameter, gradients in zip(parameters, expected):
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        torch.testing.assert_close(grad, gradients.sum(0))
+
+
+def assert_works(model):
+    """Check a model that takes `batch()`."""
+    x, y = batch()
+    assert_grad_batch_is_right(model, sample_losses(model(x), y))
+
+
+def assert_nothing_is_left_active():
+    assert torch.overrides._get_current_function_mode_stack() == []
+    assert torch.is_grad_enabled()
+    assert_works(extend(mlp()))
+
+
+@contextmanager
+def refused(model, *phrases):
+    """Expect a refusal that holds each phrase, and that leaves every `.grad` and earlier result as it was."""
+    earlier = torch.tensor(7.0)
+    savefields = [extension.savefield for extension in every_extension()]
+    parameters = trainable(model)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+        vars(parameter).update(dict.fromkeys(savefields, earlier))
+    with pytest.raises(UnsupportedError) as refusal:
+        yield
+    assert [phrase for phrase in phrases if phrase not in str(refusal.value)] == [], str(refusal.value)
+    for parameter in parameters:
+        assert (parameter.grad == 1).all()
+        assert all(vars(parameter).pop(savefield, None) is earlier for savefield in savefields)
+    assert_nothing_is_left_active()
+
+
+@contextmanager
+def without_garbage_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def live_tensors():
+    return sum(type(item) in (torch.Tensor, nn.Parameter) for item in gc.get_objects())
