@@ -1,0 +1,143 @@
+"""What a problem is, and short ways to write one."""
+
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+N = 4
+PROBLEMS = {}
+
+
+@dataclass
+class Problem:
+    """A model, a batch and a loss.
+
+    Attributes:
+        criterion: Called with the output and the target. A module is extended along with the model.
+        run: Replaces that call. It takes the problem, and returns the list of predictions and the loss.
+        loss_of_predictions: The loss as a function of them, needed if some are computed from others.
+        owners: The sample of each row of the predictions, unless they are sample-major.
+        by_rule: Whether a `SlowPathWarning` is a failure.
+        twice_differentiable: Whether torch has the model's second derivative.
+    """
+
+    model: nn.Module
+    inputs: tuple | dict
+    criterion: Callable | None = None
+    target: object = None
+    run: Callable | None = None
+    loss_of_predictions: Callable | None = None
+    n: int = N
+    batch_dim: int = 0
+    owners: torch.Tensor | None = None
+    by_rule: bool = True
+    twice_differentiable: bool = True
+    tolerance: float = 1e-8
+
+    @property
+    def parameters(self):
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def forward(self):
+        """Return the predictions and the loss, with the same dropout masks every time."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(1)
+            if self.run:
+                return self.run(self)
+            output = self.model(*self.inputs)
+            return [output], self.criterion(output, self.target)
+
+
+class Net(nn.Module):
+    """Named layers and parameters, with `body(self, *inputs)` as the forward pass."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.body(self, *inputs)
+
+
+class InputFirst(nn.Module):
+    """A linear layer whose weight is stored `[in, out]`."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = parameter(inputs, outputs)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@contextmanager
+def seeded_float64(seed):
+    previous = torch.get_default_dtype()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        torch.set_default_dtype(torch.float64)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
+
+
+def build(make, seed=0):
+    """Call a problem's function. Equal seeds give equal problems."""
+    with seeded_float64(seed):
+        built = make()
+        with torch.no_grad():
+            for p in built.model.parameters():
+                p.add_(0.2 * torch.randn_like(p))  # Norms start at ones and zeros, which hide mistakes.
+    return built
+
+
+def problem(make):
+    """Add a function that returns a `Problem` to the suite."""
+    assert make.__name__ not in PROBLEMS
+    PROBLEMS[make.__name__] = make
+    return make
+
+
+def parameter(*shape):
+    return nn.Parameter(0.5 * torch.randn(shape))
+
+
+def mlp(outputs=3):
+    return nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, outputs))
+
+
+def labels(*shape):
+    return torch.randint(3, shape or (N,))
+
+
+def classify(model, *inputs, n=N, **options):
+    """Score a model with three logits per sample by cross-entropy."""
+    return Problem(model, inputs, nn.CrossEntropyLoss(), labels(n), n=n, **options)
+
+
+def regress(model, *inputs, criterion=None, **options):
+    with torch.no_grad():
+        target = torch.randn_like(model(*inputs))
+    return Problem(model, inputs, criterion or nn.MSELoss(), target, **options)
+
+
+def chain(*layers, x, **options):
+    """Classify with the layers and a linear head."""
+    with torch.no_grad():
+        width = nn.Sequential(*layers)(x)[0].numel()
+    return classify(nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 3)), x, n=len(x), **options)
+
+
+def headed(body, *inputs, parts, **options):
+    """Classify with a `Net` and a linear head."""
+    trunk = Net(body, **parts)
+    with torch.no_grad():
+        width = trunk(*inputs)[0].numel()
+    model = Net(lambda m, *x: m.head(m.trunk(*x).flatten(1).tanh()), trunk=trunk, head=nn.Linear(width, 3))
+    return classify(model, *inputs, **options)

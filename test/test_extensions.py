@@ -1,0 +1,188 @@
+"""Every extension on every problem, against exact references. Each pass also checks `.grad`."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+from curvext import UnsupportedError, extensions
+from test.problems import PROBLEMS
+from test.trial import FIRST_ORDER, Trial, dense, rows
+
+MC_SAMPLES, MC_TOLERANCE = 1000, 0.3
+APPROXIMATIONS = ["expand", "reduce", "backpack"]
+ELEMENTWISE_CHAINS = [
+    "deep_mlp",
+    "piecewise_linear_mlp",
+    "smooth_activations",
+    "batch_of_one",
+    "linear_over_two_position_axes",
+    "weight_stored_input_first",
+    "conv1d_strided_and_dilated",
+    "conv2d_pooled",
+    "overlapping_and_adaptive_pools",
+    "conv3d_globally_pooled",
+    "conv_grouped_and_depthwise",
+    "conv_padding_modes",
+    "conv_transposed",
+    "embedding_with_padding",
+    "batch_norm_in_eval_mode",
+    "segmentation",
+    "partly_frozen",
+    "binary_cross_entropy",
+    "class_weights_smoothing_and_ignored_labels",
+    "cauchy_loss_is_indefinite",
+]
+OTHER_CHAINS = ["layer_and_rms_norm", "group_and_instance_norm", "softmax_and_glu_between_layers"]
+NOT_CHAINS = ["residual_in_place", "layer_called_three_times", "two_heads_two_losses", "swiglu", "gru_without_bias"]
+
+
+@cache
+def trial_of(name):
+    return Trial(PROBLEMS[name])
+
+
+@pytest.fixture(params=PROBLEMS)
+def trial(request):
+    torch.manual_seed(0)
+    return trial_of(request.param)
+
+
+def subset(trial):
+    return [trial.problem.n - 1, 0, trial.problem.n - 1]
+
+
+def vectors_for(trial):
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(2, *p.shape, dtype=p.dtype, generator=generator) for name, p in trial.parameters.items()}
+
+
+def applied(products, vectors):
+    return {name: products[name](v) for name, v in vectors.items()}
+
+
+def multiplied(blocks, vectors):
+    return {name: (rows(v).double() @ blocks[name]).view_as(v) for name, v in vectors.items()}
+
+
+def check_root(trial, root, samples, tolerance=None):
+    joined = torch.cat([part.reshape(*part.shape[:2], -1) for part in root.values()], 2).double()
+    assert joined.shape[1] == len(samples)
+    found = {i: joined[:, i].T @ joined[:, i] for i in range(len(samples))}
+    trial.compare(found, {i: trial.reference.ggn(sample) for i, sample in enumerate(samples)}, tolerance)
+
+
+@pytest.mark.parametrize("kind", FIRST_ORDER)
+def test_gradient_statistics(trial, kind):
+    trial.check_first_order(kind)
+
+
+def test_subsampled_gradients(trial):
+    expected = trial.reference.split(trial.reference.gradients[subset(trial)])
+    trial.compare(trial.result(extensions.BatchGrad(subset(trial))), expected)
+
+
+def test_clipped_gradient(trial):
+    trial.check_clipping()
+
+
+def test_ggn_diagonals(trial):
+    trial.check_ggn_diagonal()
+    trial.compare(trial.result(extensions.BatchDiagGGNExact()), trial.reference.split(trial.reference.ggn_diagonals))
+
+
+def test_ggn_root(trial):
+    if not trial.reference.is_convex:
+        with pytest.raises(UnsupportedError, match="indefinite"):
+            trial.result(extensions.SqrtGGNExact())
+        return
+    root = trial.result(extensions.SqrtGGNExact())
+    assert {len(part) for part in root.values()} == {trial.reference.owns.sum(1).max().item()}
+    check_root(trial, root, range(trial.problem.n))
+    check_root(trial, trial.result(extensions.SqrtGGNExact(subset(trial))), subset(trial))
+
+
+def test_sampled_curvature(trial):
+    reference = trial.reference
+    wanted = [extensions.DiagGGNMC(MC_SAMPLES), extensions.BatchDiagGGNMC(MC_SAMPLES), extensions.KFAC(MC_SAMPLES)]
+    wanted += [extensions.SqrtGGNMC(MC_SAMPLES, subset(trial))] if reference.is_convex else []
+    diagonal, diagonals, factors, *roots = trial.results(*wanted)
+    trial.compare(diagonal, {name: d.sum(0) for name, d in diagonals.items()})  # One context shares its draws.
+    trial.compare(diagonals, reference.split(reference.ggn_diagonals), MC_TOLERANCE)
+    trial.check_factors(factors, reference.H, tolerance=MC_TOLERANCE)
+    for root in roots:
+        check_root(trial, root, subset(trial), MC_TOLERANCE)
+
+
+@pytest.mark.parametrize("approx", APPROXIMATIONS)
+def test_kronecker_factors(trial, approx):
+    trial.check_kronecker(approx)
+
+
+@pytest.mark.parametrize("approx", APPROXIMATIONS)
+@pytest.mark.parametrize("name", ELEMENTWISE_CHAINS + OTHER_CHAINS)
+def test_long_kronecker_factors_become_diagonals(name, approx):
+    trial = trial_of(name)
+    with pytest.warns(UserWarning, match="max_dim"):
+        found = trial.result(extensions.KFLR(approx=approx, max_dim=2))
+    trial.check_factors(found, trial.reference.H, approx, max_dim=2)
+
+
+def test_ggn_products(trial):
+    vectors = vectors_for(trial)
+    expected = multiplied(trial.reference.blocks(trial.reference.H), vectors)
+    trial.compare(applied(trial.result(extensions.GGNMP()), vectors), expected)
+
+
+def test_hessian_diagonals_and_products(trial):
+    reference, vectors = trial.reference, vectors_for(trial)
+    if not trial.problem.twice_differentiable:
+        with pytest.raises(UnsupportedError, match="second derivative"):
+            applied(trial.result(extensions.HMP()), vectors)
+        return
+    total, each, products = trial.results(extensions.DiagHessian(), extensions.BatchDiagHessian(), extensions.HMP())
+    trial.compare({name: rows(d)[:, reference.probes[name]] for name, d in each.items()}, reference.hessian_diagonals)
+    trial.compare(total, {name: d.sum(0) for name, d in each.items()})
+    trial.compare(applied(products, vectors), reference.hessian_products(vectors))
+
+
+@pytest.mark.parametrize(("modify", "function"), [("clip", torch.relu), ("abs", torch.abs)])
+@pytest.mark.parametrize("name", ELEMENTWISE_CHAINS)
+def test_positive_curvature_products(name, modify, function):
+    trial = trial_of(name)
+    vectors = vectors_for(trial)
+    expected = multiplied(trial.reference.positive_curvature_blocks(function), vectors)
+    trial.compare(applied(trial.result(extensions.PCHMP(modify)), vectors), expected)
+
+
+@pytest.mark.parametrize("name", OTHER_CHAINS)
+def test_positive_curvature_is_refused_beyond_elementwise_activations(name):
+    with pytest.raises(UnsupportedError, match="elementwise"):
+        trial_of(name).result(extensions.PCHMP())
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE_CHAINS + OTHER_CHAINS)
+def test_kfra_follows_its_recursion(name):
+    trial = trial_of(name)
+    assert isinstance(trial.problem.model, nn.Sequential)
+    found, expected = trial.result(extensions.KFRA()), trial.reference.kfra_factors()
+    trial.compare({name: dense(f) for name, f in found.items()}, {name: dense(f) for name, f in expected.items()})
+
+
+@pytest.mark.parametrize("name", NOT_CHAINS)
+def test_kfra_is_refused_beyond_chains(name):
+    with pytest.raises(UnsupportedError, match="chain"):
+        trial_of(name).result(extensions.KFRA())
+
+
+def test_extensions_in_one_context_equal_each_alone(trial):
+    """The tests above compare each one alone with the same references."""
+    reference = trial.reference
+    others = extensions.DiagGGNExact(), extensions.KFLR(), extensions.EmpiricalKFAC(approx="reduce")
+    diagonal, exact, empirical, *statistics = trial.results(*others, *(kind() for kind in FIRST_ORDER))
+    trial.compare(diagonal, reference.split(reference.ggn_diagonals.sum(0)))
+    trial.check_factors(exact, reference.H)
+    trial.check_factors(empirical, reference.empirical, "reduce")
+    for found, statistic in zip(statistics, FIRST_ORDER.values()):
+        trial.compare(found, {name: statistic(g) for name, g in reference.split(reference.gradients).items()})

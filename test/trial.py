@@ -1,0 +1,104 @@
+"""An extended problem beside its reference, and the comparisons that the parametrized and property tests share."""
+
+import warnings
+from contextlib import nullcontext
+from functools import reduce
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from curvext import SlowPathWarning, extend, extensions, extract
+from test.problems import build
+from test.reference import Reference
+
+SECOND_ORDER = (extensions.DiagHessian, extensions.BatchDiagHessian, extensions.HMP, extensions.PCHMP)
+FIRST_ORDER = {
+    extensions.BatchGrad: lambda g: g,
+    extensions.BatchL2Grad: lambda g: rows(g).square().sum(1),
+    extensions.SumGradSquared: lambda g: g.square().sum(0),
+    extensions.Variance: lambda g: g.var(0, correction=0),
+    extensions.BatchDotGrad: lambda g: rows(g) @ rows(g).T,
+}
+
+
+def rows(tensor):
+    return tensor.reshape(len(tensor), -1)
+
+
+def dense(factors):
+    return reduce(torch.kron, [f.diag() if f.ndim == 1 else f.contiguous() for f in factors])
+
+
+class Trial:
+    def __init__(self, make, seed=0):
+        self.reference, self.problem = Reference(build(make, seed)), build(make, seed)
+        extend(self.problem.model, batch_dim=self.problem.batch_dim)
+        if isinstance(self.problem.criterion, nn.Module):
+            extend(self.problem.criterion)
+        self.parameters = self.problem.parameters
+
+    def results(self, *wanted, **options):
+        """Run one pass, check `.grad`, and take each extension's results off the parameters."""
+        is_second_order = any(isinstance(extension, SECOND_ORDER) for extension in wanted)
+        self.problem.model.zero_grad()
+        with sdpa_kernel(SDPBackend.MATH) if is_second_order else nullcontext():
+            _, loss = self.problem.forward()
+        with warnings.catch_warnings(), extract(*wanted, **options):
+            by_rule = self.problem.by_rule and not is_second_order
+            warnings.simplefilter("error" if by_rule else "ignore", SlowPathWarning)
+            loss.backward()
+        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}
+        self.compare(grads, self.reference.split(self.reference.gradients.sum(0)))
+        return [{name: vars(p).pop(e.savefield) for name, p in self.parameters.items()} for e in wanted]
+
+    def result(self, extension):
+        return self.results(extension)[0]
+
+    def compare(self, found, expected, tolerance=None):
+        """Compare by norms. Some true values are zero, so the largest value sets a floor."""
+        floor = 1e-3 * max((value.norm() for value in expected.values()), default=0) + 1e-7
+        for name, value in expected.items():
+            assert found[name].shape == value.shape, name
+            error = float((found[name] - value).norm() / (value.norm() + floor))
+            assert error <= (tolerance or self.problem.tolerance), f"{name} is off by {error:.1e} of its norm"
+
+    def check_first_order(self, kind):
+        gradients = self.reference.split(self.reference.gradients)
+        self.compare(self.result(kind()), {name: FIRST_ORDER[kind](g) for name, g in gradients.items()})
+
+    def check_clipping(self):
+        gradients = self.reference.gradients
+        norms = gradients.norm(dim=1)
+        limit = 0.9 * float(norms.mean()) or 1.0
+        expected = self.reference.split((limit / norms).clamp(max=1) @ gradients)
+        self.compare(self.result(extensions.ClippedGrad(limit)), expected)
+
+    def check_ggn_diagonal(self):
+        self.compare(self.result(extensions.DiagGGNExact()), self.reference.split(self.reference.ggn_diagonals.sum(0)))
+
+    def check_factors(self, found, middle, approx="expand", max_dim=16384, tolerance=None):
+        """Compare with the textbook's factors where it has some, and with the exact block where one is given."""
+        blocks, got, expected = self.reference.blocks(middle), {}, {}
+        for name, factors in found.items():
+            sides, block = self.reference.sides.get(name), blocks[name]
+            assert dense(factors).shape == block.shape and dense(factors).isfinite().all(), name
+            if sides and not sides.is_shared:
+                wanted = sides.factors(middle, approx)
+                assert len(factors) == 2, name
+                if approx == "reduce" and not sides.has_known_means:
+                    wanted[not sides.input_first] = factors[not sides.input_first]
+            elif len(factors) == 1 or self.parameters[name].ndim < 2:
+                wanted = [block]
+            else:
+                assert dense(factors).any() or block.norm() < 1e-7, name
+                continue
+            for i, (factor, value) in enumerate(zip(factors, wanted, strict=True)):
+                got[name, i] = factor
+                expected[name, i] = value.diagonal() if value.ndim == 2 and len(value) > max_dim else value
+        self.compare(got, expected, tolerance)
+
+    def check_kronecker(self, approx):
+        exact, empirical = self.results(extensions.KFLR(approx=approx), extensions.EmpiricalKFAC(approx=approx))
+        self.check_factors(exact, self.reference.H, approx)
+        self.check_factors(empirical, self.reference.empirical, approx)
