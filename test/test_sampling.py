@@ -7,7 +7,7 @@ from curvext import extensions
 from test.problems import PROBLEMS
 from test.trial import FIRST_ORDER, Trial, dense
 
-LOSSES = ["deep_mlp", "class_weights_smoothing_and_ignored_labels", "squared_error_summed", "binary_cross_entropy"]
+LOSSES = ["deep_mlp", "class_weights_smoothing_and_ignored_labels", "tied_autoencoder", "binary_cross_entropy"]
 SAMPLED = [extensions.DiagGGNMC, extensions.BatchDiagGGNMC, extensions.SqrtGGNMC, extensions.KFAC]
 CLOSE = {"atol": 5e-3, "rtol": 5e-3}
 

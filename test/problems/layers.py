@@ -86,6 +86,11 @@ def conv_transposed():
 
 
 @problem
+def conv_transposed_with_output_padding_as_long_as_the_stride():
+    return chain(nn.ConvTranspose1d(2, 2, 2, padding=1, output_padding=1, dilation=2), x=torch.randn(N, 2, 3))
+
+
+@problem
 def channels_last():
     built = chain(nn.Conv2d(3, 4, 2), nn.GroupNorm(2, 4), nn.Conv2d(4, 2, 1), x=torch.randn(N, 3, 3, 3))
     built.model.to(memory_format=torch.channels_last)
