@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from curvext._engine.explanation import Explanation
-from curvext._engine.gradient_pass import BackwardCall
+from curvext._engine.gradient_pass import BackwardCall, tensor_of
 from curvext._engine.graph import Graph
 from curvext._engine.plan import Plan
 from curvext._engine.results import remove_results
@@ -89,16 +89,19 @@ class extract(Interceptor):  # noqa: N801
 
     def _run(self, call: BackwardCall) -> Any:
         call.retain_graph |= self._retain_graph
-        wanted = None if call.inputs is None else [t for t in map(_as_tensor, call.inputs) if t is not None]
+        wanted = None if call.inputs is None else [t for t in map(tensor_of, call.inputs) if t is not None]
         graph = Graph(call.roots, wanted)
-        if not graph.parameters and (graph.calls or wanted is not None and not _any_parameter(wanted)):
+        if not graph.parameters and (graph.calls or (wanted is not None and not _any_parameter(wanted))):
+            if graph.calls:
+                graph.audit()
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
         plan = Plan(graph, self._allow_coupling)
         if self._debug:
             print(Explanation(plan))
-        return Run(plan, call, self._hook).execute(self._extensions)
+        with graph.locating():
+            return Run(plan, call, self._hook).execute(self._extensions)
 
 
 def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
@@ -108,7 +111,7 @@ def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
     if not roots or not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
         return None
     if func is torch.autograd.grad:
-        if not _any_parameter([_as_tensor(target) for target in inputs or ()]):
+        if not _any_parameter([tensor_of(target) for target in inputs or ()]):
             return None  # A derivative with respect to the input is part of a forward pass.
         if arguments.get("is_grads_batched"):
             raise UnsupportedError("extract() takes one gradient per pass. Loop instead of is_grads_batched=True.")
@@ -136,10 +139,6 @@ def _as_tuple(value: Any) -> tuple | None:
     if isinstance(value, Tensor | GradientEdge):
         return (value,)
     return tuple(value.values() if isinstance(value, Mapping) else value)
-
-
-def _as_tensor(target: Tensor | GradientEdge) -> Tensor | None:
-    return target if isinstance(target, Tensor) else getattr(target.node, "variable", None)
 
 
 def _any_parameter(tensors: list) -> bool:

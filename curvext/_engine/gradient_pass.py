@@ -24,6 +24,10 @@ from curvext._graph.sweep import Cotangents
 Target = Tensor | GradientEdge
 
 
+def tensor_of(target: Target) -> Tensor | None:
+    return target if isinstance(target, Tensor) else getattr(target.node, "variable", None)
+
+
 @dataclass
 class BackwardCall:
     """The user's call of `backward` or `autograd.grad`. `options` is None for the former."""
@@ -54,14 +58,15 @@ class GradientPass:
     def _adopt(self) -> set[int]:
         plan, worthwhile, excluded = self.plan, set(), self.plan.penalized
         for op, uses in plan.uses.items():
-            has_positions = op.kind == kinds.CONVOLUTION or any(u.rows and u.rows.count > plan.n for u in uses)
+            has_positions = op.kind == kinds.CONVOLUTION or any(u.rows and u.rows.size > plan.n for u in uses)
             for use in uses:
                 index = plan.parameter_behind(use) if use.rule and use.rule.is_linear_layer else None
                 if index is None:
                     excluded |= use.edge.op.reach
                 elif has_positions or (Total, ()) in self.tallies[index].reductions:
                     worthwhile.add(index)
-        return {index for index in worthwhile if not excluded >> index & 1}
+        # A hook on several tensors at once expects them all in one pass.
+        return {i for i in worthwhile if not excluded >> i & 1 and not plan.graph.parameters[i]._backward_hooks}
 
     def execute(self) -> Any:
         if not self.tallies:
@@ -77,10 +82,11 @@ class GradientPass:
         """Ask for all but the adopted parameters, and for the layers themselves, so that those still run."""
         inputs = self.call.inputs
         if inputs is None:
-            inputs = [op.node.variable for op in self.plan.graph.ops if op.kind == kinds.LEAF]
+            leaves = (op.node.variable for op in self.plan.graph.ops if op.kind == kinds.LEAF)
+            inputs = [leaf for leaf in leaves if leaf.requires_grad]
         adopted = {id(self.plan.graph.parameters[index]) for index in self.adopted}
         layers = [GradientEdge(op.node, 0) for op in self.plan.uses]
-        return [*(target for target in inputs if id(target) not in adopted), *layers]
+        return [*(target for target in inputs if id(tensor_of(target)) not in adopted), *layers]
 
     def _after(
         self, op: Op, collector: Collector, reading: Reading, gradients: Cotangents, cotangents: Cotangents

@@ -1,6 +1,7 @@
 """The graph below a loss, with the notes of the forward pass read back onto it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -13,6 +14,7 @@ from curvext._errors import InputError, UnsupportedError
 from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading, make_rereadable
 from curvext._graph.ops import Edge, Node, Op, walk
+from curvext._graph.second_order import NoSecondDerivative
 from curvext._graph.sweep import call_node
 from curvext._samples.layout import Batch
 from curvext._samples.owners import Owners, shifted
@@ -142,11 +144,27 @@ class Graph:
                     f"{self.names[i]} is complex or of a special tensor type, for which the results are not defined. "
                     "Freeze it, or store it as a plain real tensor."
                 )
-        if some_unreached:  # They may be hidden in a function that runs a backward pass of its own.
-            with torch.no_grad(), Reading():
-                for op in self.ops:
-                    if op.in_python and op.kind not in kinds.PASS_THROUGH:
-                        call_node(op, [None] * len(op.shapes))
+        # A function that runs a backward pass of its own hides parameters. Probing exposes it, where there is any.
+        unprobed = some_unreached or all(call.n == 1 for call in self.calls)
+        for op in self.ops:
+            if (
+                op.in_python
+                and op.kind not in kinds.PASS_THROUGH
+                and self.parameters
+                and (unprobed or (op.has_data and not op.reach))
+            ):
+                with torch.no_grad(), Reading():
+                    call_node(op, [None] * len(op.shapes))
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Name the module in refusals that come from where modules are not known."""
+        try:
+            yield
+        except NoSecondDerivative as refusal:
+            if not refusal.culprits:
+                raise
+            raise UnsupportedError(f"In {self.locate(refusal.culprits[0])}: {refusal}") from None
 
     @cached_property
     def names(self) -> list[str]:

@@ -67,7 +67,8 @@ def _evaluate(forward: Callable[[], Tensor], model: nn.Module) -> Tensor:
 def _graph_of(loss: Tensor, params: Sequence[Tensor]) -> Graph:
     graph = Graph([loss], params)
     graph.audit()
-    require_twice_differentiable(op for op in graph.ops if op.reach)
+    with graph.locating():
+        require_twice_differentiable(op for op in graph.ops if op.reach)
     return graph
 
 

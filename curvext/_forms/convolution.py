@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,9 @@ class Convolution(Factored):
     is the reverse.
     """
 
-    def __init__(self, maps: Tensor, images: Tensor, geometry: Geometry, rows: int, transposed: bool) -> None:
+    def __init__(self, maps: Tensor, images: Tensor, geometry: Geometry, counts: np.ndarray, transposed: bool) -> None:
         self.maps, self.images, self.geometry = at_least_float32(maps), at_least_float32(images), geometry
-        self.rows, self.inputs_first = rows, transposed
+        self.counts, self.inputs_first = counts, transposed
         self.kernel = (maps.shape[3], images.shape[3] // geometry.groups, *geometry.kernel)
         super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
         self._frames, self._pixels = maps.shape[2], prod(geometry.output)
@@ -39,7 +40,7 @@ class Convolution(Factored):
 
     def picked(self, samples: Sequence[int]) -> Form:
         maps, images = self.maps[:, list(samples)], self.images[:, list(samples)]
-        return Convolution(maps, images, self.geometry, self.rows, self.inputs_first).reshaped(self.shape)
+        return Convolution(maps, images, self.geometry, self.counts, self.inputs_first).reshaped(self.shape)
 
     def _prefers_samples_as_groups(self) -> bool:
         """Patches cost a copy per tap, which only a product with many output channels or few pixels repays."""
@@ -81,7 +82,7 @@ class Convolution(Factored):
 
         def norms_of(samples: slice) -> Tensor | None:
             patches = geometry.patches(self.images[0, samples].flatten(0, 1), self._frames, Scratch())[:, 0]
-            return Outer(self.maps[:, samples].movedim(3, -1).flatten(2, -2), patches, self.rows).norms()
+            return Outer(self.maps[:, samples].movedim(3, -1).flatten(2, -2), patches, self.counts).norms()
 
         chunks = spans(self.n, chunk_size(self.device) // (positions * prod(self.kernel[1:])))
         return torch.cat([norms_of(samples) for samples in chunks])  # type: ignore[misc]

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import reduce
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,13 +26,33 @@ def factored_parts(form: Form) -> Sequence[Factored] | None:
     return factored if len(form.shape) > 1 and len(factored) == len(parts) and len(splits) == 1 else None
 
 
-def _add_sides(moment: Moment, sides: Sequence[Side], sum_positions: bool, scale: float, scratch: Scratch) -> Moment:
-    if sum_positions:
-        sums = reduce(torch.add, (side.sums() for side in sides))
-        return moment.add_rows(sums.flatten(0, -2), scale / sums.shape[-2])
-    for side in sides:
+def _position_sums(sides: Sequence[Side]) -> Tensor:
+    return reduce(torch.add, (side.sums() for side in sides))
+
+
+def _add_sums(moment: Moment, sums: Tensor, scale: float) -> None:
+    moment.add_rows(sums.flatten(0, -2), scale / sums.shape[-2])
+
+
+def _counts(parts: Sequence[Factored]) -> np.ndarray:
+    return reduce(np.add, (part.counts for part in parts))
+
+
+def _divisor(parts: Sequence[Factored], approx: str) -> int:
+    """Return what A is averaged over. A sample that was routed past the layer has no mean input."""
+    counts = _counts(parts)
+    return int({"expand": counts.sum(), "reduce": np.count_nonzero(counts), "backpack": len(counts)}[approx])
+
+
+def _input_factor(parts: Sequence[Factored], approx: str, max_dim: int, scratch: Scratch) -> Tensor:
+    sides, scale = [part.sides()[1] for part in parts], 1 / _divisor(parts, approx)
+    moment = Moment(sides[0].width, sides[0].always_diagonal or sides[0].width > max_dim)
+    if approx == "reduce":
+        sums = _position_sums(sides)
+        _add_sums(moment, sums / torch.from_numpy(_counts(parts).clip(1)).to(sums).view(-1, 1, 1), scale)
+    for side in () if approx == "reduce" else sides:
         side.add_to(moment, scale, scratch)
-    return moment
+    return moment.result()
 
 
 class FactorList(list[Tensor]):
@@ -75,10 +96,7 @@ class SharedMoments:
             if self._latest and self._latest[0] == content:
                 self._by_parameter[name] = self._latest[2]
                 return clone(self._latest[2])
-        n, rows = parts[0].n, sum(part.rows for part in parts)
-        divisor = {"expand": rows, "reduce": rows**2 / n, "backpack": n}[approx]
-        empty = Moment(sides[0].width, sides[0].always_diagonal or sides[0].width > max_dim)
-        moment = _add_sides(empty, sides, approx == "reduce", 1 / divisor, scratch).result()
+        moment = _input_factor(parts, approx, max_dim, scratch)
         self._by_parameter[name], self._latest = moment, (content, sides, moment)
         return clone(moment) if self._exposed else moment
 
@@ -112,9 +130,13 @@ class Factors(Reduction):
         if self.a is None:
             self.a = self.shared.factor(self.parameter, parts, self.approx, self.max_dim, self.scratch)
             self.inputs_first = parts[0].inputs_first
-            self.weight = sum(part.rows for part in parts) if self.approx == "expand" else self.n
+            self.weight = _divisor(parts, self.approx)
         if b := self._own_moment(form, outputs.width):
-            _add_sides(b, [part.sides()[0] for part in parts], self.approx != "expand", place.sign, self.scratch)
+            sides = [part.sides()[0] for part in parts]
+            if self.approx != "expand":
+                _add_sums(b, _position_sums(sides), place.sign)
+            for side in sides if self.approx == "expand" else ():
+                side.add_to(b, place.sign, self.scratch)
         return True
 
     def _own_moment(self, form: Form, width: int) -> Moment | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +17,13 @@ class Indexed(Factored):
 
     inputs_first = True
 
-    def __init__(self, outputs: Tensor, ids: Tensor, counted: Tensor, height: int, rows: int) -> None:
-        self.outputs, self.ids, self.counted, self.rows = at_least_float32(outputs), ids, counted, rows
+    def __init__(self, outputs: Tensor, ids: Tensor, counted: Tensor, height: int, counts: np.ndarray) -> None:
+        self.outputs, self.ids, self.counted, self.counts = at_least_float32(outputs), ids, counted, counts
         self.matrix = (height, outputs.shape[-1])
         super().__init__(len(outputs), len(ids), self.matrix, outputs.device)
 
     def like(self, outputs: Tensor, ids: Tensor, counted: Tensor) -> "Indexed":
-        return Indexed(outputs, ids, counted, self.matrix[0], self.rows).reshaped(self.shape)
+        return Indexed(outputs, ids, counted, self.matrix[0], self.counts).reshaped(self.shape)
 
     def sides(self) -> tuple[Side, Side]:
         return Vectors(self.outputs), OneHot(self.ids, self.counted.to(self.outputs.dtype), self.matrix[0])

@@ -79,5 +79,5 @@ def _join_alike(forms: list) -> Form:
     fields = ("inputs",) if isinstance(first, Outer) else ("ids", "counted")
     inputs = [torch.cat([getattr(form, field) for form in forms], 1) for field in fields]
     joined = first.like(torch.cat([form.outputs for form in forms], 2), *inputs)
-    joined.rows = sum(form.rows for form in forms)
+    joined.counts = sum(form.counts for form in forms)
     return joined

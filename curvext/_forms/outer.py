@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ class Factored(Form):
     """A form whose gradients, read as matrices, are sums of outer products of a cotangent and an input."""
 
     inputs_first: bool  # Whether the input indexes the rows of that matrix.
-    rows: int  # Positions over all samples, padding apart.
+    counts: np.ndarray  # The positions of each sample, padding apart.
 
     def sides(self) -> tuple[Side, Side]:
         """Return the cotangents and the inputs."""
@@ -24,11 +25,11 @@ class Factored(Form):
 class Outer(Factored):
     """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
 
-    def __init__(self, outputs: Tensor, inputs: Tensor, rows: int, inputs_first: bool = False) -> None:
+    def __init__(self, outputs: Tensor, inputs: Tensor, counts: np.ndarray, inputs_first: bool = False) -> None:
         self.outputs, self.inputs = at_least_float32(outputs), at_least_float32(inputs)
         if self.outputs.dtype != self.inputs.dtype:
             self.outputs, self.inputs = self.outputs.double(), self.inputs.double()
-        self.rows, self.inputs_first, self.positions = rows, inputs_first, inputs.shape[1]
+        self.counts, self.inputs_first, self.positions = counts, inputs_first, inputs.shape[1]
         self.matrix = tuple(side.shape[-1] for side in self.ordered(outputs, inputs))
         super().__init__(len(outputs), len(inputs), self.matrix, outputs.device)
 
@@ -36,7 +37,7 @@ class Outer(Factored):
         return (inputs, outputs) if self.inputs_first else (outputs, inputs)
 
     def like(self, outputs: Tensor, inputs: Tensor) -> "Outer":
-        return Outer(outputs, inputs, self.rows, self.inputs_first).reshaped(self.shape)
+        return Outer(outputs, inputs, self.counts, self.inputs_first).reshaped(self.shape)
 
     def sides(self) -> tuple[Side, Side]:
         return Vectors(self.outputs), Vectors(self.inputs)

@@ -10,9 +10,9 @@ from torch import Tensor
 from curvext._forms.base import Form, squared_lengths
 from curvext._forms.outer import Outer
 from curvext._forms.tally import Place, Reduction, Tally
-from curvext._memory import Scratch, allocate, chunk_size, output, spans
+from curvext._memory import Scratch, allocate, chunk_size, library_chunk_size, output, spans
 
-_LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
+_LARGE = 2**17  # From this size on, a call per gradient beats one call on a block with its temporary.
 
 
 def _one_by_one(block: Tensor) -> bool:
@@ -43,10 +43,10 @@ class Total(Reduction):
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         if not _one_by_one(block):
-            return self.accumulate(block.sum((0, 1)))
+            self.accumulate(block.sum((0, 1)))
+            return
         for gradient in block[0]:
             self.accumulate(_empty_like(gradient).copy_(gradient) if self.value is None else gradient)
-        return None
 
 
 class Norms(Reduction):
@@ -135,13 +135,14 @@ class Squares(_SumOverColumns):
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         if not _one_by_one(block):
-            return self.accumulate(block.square().sum((0, 1)), place.sign)
+            for gradients in block.flatten(0, 1).split(library_chunk_size(self.device) // max(prod(self.shape), 1) + 1):
+                self.accumulate(gradients.square().sum(0), place.sign)
+            return
         for gradient in block.flatten(0, 1):
             if self.value is None:
                 self.accumulate(_empty_like(gradient).copy_(gradient).mul_(gradient), place.sign)
             else:
                 self.value.addcmul_(gradient, gradient, value=place.sign)
-        return None
 
 
 class SampleSquares(_SumOverColumns):

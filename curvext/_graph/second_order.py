@@ -22,7 +22,7 @@ class NoSecondDerivative(UnsupportedError):
     """An operation's derivative cannot itself be differentiated."""
 
     def __init__(self, culprits: Iterable[Op]) -> None:
-        culprits = list(culprits)
+        self.culprits = culprits = list(culprits)
         if any(op.kind in kinds.ATTENTION for op in culprits):
             remedy = "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         else:

@@ -22,7 +22,7 @@ def kernel(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
         (op.saved(name) * len(size))[: len(size)] for name in ("stride", "padding", "dilation")
     )
     geometry = Geometry(size, stride, padding, dilation, op.saved("groups"), tuple(maps.shape[4:]))
-    return Convolution(maps, images, geometry, rows.count * maps.shape[4:].numel(), transposed)
+    return Convolution(maps, images, geometry, rows.counts * maps.shape[4:].numel(), transposed)
 
 
 @rule("bias", [kinds.CONVOLUTION], (2,), row_axes=all_but_channels, is_linear_layer=True)

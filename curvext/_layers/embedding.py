@@ -23,7 +23,7 @@ def embedding(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
         cotangent = cotangent * counted[..., None]
     if op.saved("scale_grad_by_freq"):
         cotangent = cotangent / torch.bincount(ids.flatten(), minlength=height)[ids, None]
-    return Indexed(rows.cotangents(cotangent), rows.inputs(ids), rows.inputs(counted), height, rows.count)
+    return Indexed(rows.cotangents(cotangent), rows.inputs(ids), rows.inputs(counted), height, rows.counts)
 
 
 def _axes_of_row_numbers(op: Op, slot: int) -> Shape | None:
@@ -37,6 +37,6 @@ def indexing(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     shape = op.input(0).shape
     ids = op.saved("indices")[0].to(cotangent.device, torch.int64) % shape[0]
     counted = rows.inputs(torch.ones_like(ids, dtype=torch.bool))
-    return Indexed(rows.cotangents(cotangent).flatten(3), rows.inputs(ids), counted, shape[0], rows.count).reshaped(
+    return Indexed(rows.cotangents(cotangent).flatten(3), rows.inputs(ids), counted, shape[0], rows.counts).reshaped(
         shape
     )

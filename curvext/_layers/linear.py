@@ -25,13 +25,13 @@ def weight(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     names, coefficient = matrix_operands(op)
     (other,) = (name for operand, name in names.items() if operand != slot)
     outputs, inputs = rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
-    return Outer(outputs, inputs, rows.count, inputs_first=slot == max(names))
+    return Outer(outputs, inputs, rows.counts, inputs_first=slot == max(names))
 
 
 @rule("linear", [kinds.BMM], row_axes=_row_axis, factored=True)
 def stacked_weights(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     outputs, inputs = rows.cotangents(cotangent), rows.inputs(op.saved("self" if slot else "mat2"))
-    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.count, inputs_first=bool(slot))
+    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.counts, inputs_first=bool(slot))
     if op.shape[0] == 1:  # As einsum writes a plain product.
         return first.reshaped(op.input(slot).shape)
 

@@ -115,7 +115,7 @@ def registered(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
         return Dense(rows.summed(torch.stack(values)))
     outputs = torch.stack([s.reshape(len(s), -1, shape[0]) for s, _ in values])
     inputs_by_row = values[0][1].reshape(op.shape[0], -1, shape[1])
-    positions = rows.count * inputs_by_row.shape[1]
+    positions = rows.counts * inputs_by_row.shape[1]
     return Outer(rows.cotangents(outputs).flatten(2, 3), rows.inputs(inputs_by_row).flatten(1, 2), positions)
 
 

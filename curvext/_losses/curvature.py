@@ -26,7 +26,7 @@ class Curvature:
         extended: dict[Node, Op] = ChainMap({}, known)  # type: ignore[assignment]
         roots, added = walk(gradients.values(), extended)
         if any(op.kind in kinds.NO_DERIVATIVE for op in added):
-            raise NoSecondDerivative(op for op in self._ops if not op.is_affine)
+            raise self._refusal()
         ops, self._gradients = added + self._ops, dict(zip(gradients, roots))
         self._keep_alive = gradients
         self._steps: list[Step] = []
@@ -39,6 +39,9 @@ class Curvature:
                 self._steps.append((op, slots))
         self._steps.reverse()
 
+    def _refusal(self) -> NoSecondDerivative:
+        return NoSecondDerivative(op for op in self._ops if not op.is_affine)
+
     @torch.no_grad()
     def __matmul__(self, vectors: Mapping[Edge, Tensor]) -> dict[Edge, Tensor]:
         """Multiply columns `[V, *shape]`, given for each input. A missing entry is zero."""
@@ -46,5 +49,8 @@ class Curvature:
         for edge, gradient in self._gradients.items():
             if edge in vectors:
                 add_into(cotangents, gradient, vectors[edge].unsqueeze(1))
-        products = sweep(self._steps, cotangents)
+        try:
+            products = sweep(self._steps, cotangents)
+        except NotImplementedError as error:  # Some operations admit it only when they are run.
+            raise self._refusal() from error
         return {edge: products[edge] for edge in self.edges if edge in products}

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from curvext._graph import kinds
 from curvext._graph.ops import Op, Shape
 from curvext._graph.transposes import matrix_operands
-from curvext._samples.owners import Owners, everything, merged, moved, reshaped
+from curvext._samples.indexing import RowPick
+from curvext._samples.owners import Owners, everything, merged, moved, reshaped, tidy
 from curvext._samples.probe import probe
 
 # For each axis of an input: the output axis that runs in step with it, or None.
@@ -26,6 +27,8 @@ def flow(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int)
             found[slot] = None
         elif whole and op.kind in kinds.RESHAPE:
             found[slot] = reshaped(whole, op.shape, edge.shape)
+        elif whole and (pick := RowPick.of(op)) and pick.covers(whole, pick.sources.shape):
+            found[slot] = tidy(picked, n) if (picked := pick.backward(whole)) else None
         elif whole and (sources := alignment(op, slot)) is not None:
             layout = moved(whole, sources)
             # Values can keep samples apart where shapes do not, as in a block-diagonal product.

@@ -6,13 +6,16 @@ It may be wrong, since every guess is checked.
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from curvext._graph import kinds
+from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Edge, Op
 from curvext._graph.second_order import vector_jacobian_product
 from curvext._graph.sweep import call_node
 from curvext._samples.flow import alignment
-from curvext._samples.owners import Owners, filled, merged, moved, reshaped
+from curvext._samples.indexing import RowPick
+from curvext._samples.owners import Owners, merged, moved, reshaped, tidy
 from curvext._samples.tracker import kept_in_place
 
 
@@ -42,6 +45,8 @@ def _forward(op: Op, given: dict[int, Owners]) -> Sequence[Owners | None]:
         return [reshaped(owners, shape, op.shape)]
     if op.kind in kinds.PASS_THROUGH:
         return [given.get(output) for output in range(len(op.shapes))]
+    if (pick := RowPick.of(op)) and pick.covers(owners, pick.rows):
+        return [pick.forward(owners)]
     aligned = [_along_aligned_axes(op, slot, owners) for slot, owners in given.items()]
     if all(aligned) and op.kind != kinds.STACK and (whole := merged(filter(None, aligned))):
         return [whole if len(shape) == len(op.shape) else None for shape in op.shapes]
@@ -62,19 +67,25 @@ def _along_aligned_axes(op: Op, slot: int, owners: Owners) -> Owners | None:
 
 
 def _by_tangents(op: Op, given: dict[int, Owners]) -> list[Owners | None]:
-    """Send the samples' numbers through a linear operation, by transposing its derivative."""
-    with torch.enable_grad():
-        dummies = [torch.zeros(shape, dtype=torch.float64, device=op.device, requires_grad=True) for shape in op.shapes]
+    """Send the samples' numbers through a linear operation, bit by bit, by transposing its derivative."""
+    with torch.enable_grad(), Reading():
+        dummies = [torch.zeros(s, dtype=t, device=op.device, requires_grad=True) for s, t in zip(op.shapes, op.dtypes)]
         gradients = call_node(op, dummies)
     pairs = [(g, owners.tensor(op.device) + 1) for slot, owners in given.items() if (g := gradients[slot]) is not None]
-    outputs = [g for g, _ in pairs]
-    # The moments of the numbers that meet in each element. If they are one number, its variance is zero.
-    powers = ([((ids > 0) * ids**power).to(g).expand_as(g) for g, ids in pairs] for power in range(3))
-    found: list[Owners | None] = []
-    for weight, first, second in zip(*(vector_jacobian_product(outputs, dummies, vectors) for vectors in powers)):
-        if weight is None or first is None or second is None or not torch.allclose(first**2, weight * second, 1e-10):
-            found.append(None)
-        else:
-            found.append(Owners((first / weight).nan_to_num(0, 0, 0).round().clamp(min=0).sub(1).cpu().numpy()))
+
+    def tangents(mask: int) -> Sequence[Tensor | None]:
+        flags = [((ids & mask) > 0).to(g).expand_as(g) for g, ids in pairs]
+        return vector_jacobian_product([g for g, _ in pairs], dummies, flags)
+
+    bits = max(int(owners.ids.max()) + 1 for owners in given.values()).bit_length()
+    weights, mixed = tangents(-1), set()
+    numbers = [torch.zeros(shape, dtype=torch.int32, device=op.device) for shape in op.shapes]
+    for bit in range(bits):
+        for output, (weight, part) in enumerate(zip(weights, tangents(1 << bit))):
+            # Where one sample arrives, each of its bits brings the whole weight or nothing.
+            if weight is None or part is None or ((part != 0) & (part != weight)).any():
+                mixed.add(output)
+            else:
+                numbers[output].add_(part != 0, alpha=1 << bit)
     everyone = max(len(owners.present) for owners in given.values())
-    return [filled(owners) if owners and len(owners.present) == everyone > 1 else owners for owners in found]
+    return [None if i in mixed else tidy(Owners((ids - 1).cpu().numpy()), everyone) for i, ids in enumerate(numbers)]

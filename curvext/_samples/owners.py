@@ -96,8 +96,10 @@ def _merged(layouts: tuple[Owners, ...]) -> Owners | None:
     return Owners(ids) if agree else None
 
 
-def filled(owners: Owners) -> Owners:
+def tidy(owners: Owners, n: int) -> Owners:
     """Give unowned elements to their neighbours' sample, where only one direction makes sense."""
+    if len(owners.present) < max(n, 2):  # They may well be an absent sample's.
+        return owners
     agreeing = tuple(axis for axis in owners.axes if _collapse(owners.ids, (axis,)) is not None)
     ids = _collapse(owners.ids, agreeing)
     return owners if ids is None else Owners(ids)

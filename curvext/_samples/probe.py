@@ -13,7 +13,7 @@ from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Op, Shape
 from curvext._graph.sweep import pull
-from curvext._samples.owners import NOBODY, Owners, filled, reshaped
+from curvext._samples.owners import NOBODY, Owners, reshaped, tidy
 
 _MIXED = -2
 
@@ -103,9 +103,4 @@ def _experiment(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], 
                 if cotangent is not None:
                     rounds.add_(cotangent[0].abs() > 0, alpha=1 << k)  # NaN, from 0 · inf, is not a signal.
     found = [Owners(np.asarray(owner[Owners(rounds.cpu().numpy()).ids])) for rounds in seen]
-    return [None if layout.ids.min() == _MIXED else _tidy(layout, n) for layout in found]
-
-
-def _tidy(layout: Owners, n: int) -> Owners:
-    # With a sample absent, the unowned elements are probably that sample's.
-    return filled(layout) if len(layout.present) == n else layout
+    return [None if layout.ids.min() == _MIXED else tidy(layout, n) for layout in found]

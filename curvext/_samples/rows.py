@@ -20,7 +20,11 @@ class Rows:
     def __init__(self, n: int, shape: Shape, axes: Shape) -> None:
         self.n, self.axes = n, axes
         self.size = prod(shape[axis] for axis in axes)
-        self.count = n * self.size  # Over all samples.
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of rows of each sample, padding apart."""
+        return np.full(self.n, self.size)
 
     def inputs(self, tensor: Tensor) -> Tensor:
         """Return `[N, T, *other axes]`."""
@@ -51,7 +55,11 @@ class OwnedRows(Rows):
     def __init__(self, n: int, shape: Shape, axes: Shape, owners: Owners) -> None:
         super().__init__(n, shape, axes)
         self._owners = owners
-        self._order, self.count = _order(owners, tuple(shape[axis] for axis in axes), axes, n)
+        self._order, self._counts = _order(owners, tuple(shape[axis] for axis in axes), axes, n)
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._counts
 
     def summed(self, tensor: Tensor) -> Tensor:
         tensor = at_least_float32(tensor)
@@ -80,8 +88,8 @@ class OwnedRows(Rows):
 
 
 @remembered
-def _order(owners: Owners, sizes: Shape, axes: Shape, n: int) -> tuple[tuple[int, int] | np.ndarray, int]:
-    """Return how to sort the rows, and how many are kept.
+def _order(owners: Owners, sizes: Shape, axes: Shape, n: int) -> tuple[tuple[int, int] | np.ndarray, np.ndarray]:
+    """Return how to sort the rows, and how many each sample has.
 
     The way is `(outer, inner)` if they unflatten to `[outer, n, inner]`, else their indices `[n, T]`.
     """
@@ -89,12 +97,12 @@ def _order(owners: Owners, sizes: Shape, axes: Shape, n: int) -> tuple[tuple[int
     each, rest = divmod(len(ids), n)
     for inner in () if rest else (d for d in range(each, 0, -1) if each % d == 0):
         if ((ids == np.arange(len(ids)) // inner % n) | (ids == NOBODY)).all():
-            return (each // inner, inner), len(ids)
+            return (each // inner, inner), np.full(n, each)
     (owned,) = np.nonzero(ids != NOBODY)
     place = rank_within_sample(ids[owned])
     index = np.full((n, place.max(initial=0) + 1), NOBODY)
     index[ids[owned], place] = owned
-    return index, len(owned)
+    return index, np.bincount(ids[owned], minlength=n)
 
 
 def rank_within_sample(ids: np.ndarray) -> np.ndarray:
