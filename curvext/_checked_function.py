@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from curvext._engine.hooks import disable
+from curvext._graph.modes import unintercepted
 from curvext._sandbox import Sandbox, map_leaves
 
 Selector = Sequence[int | str] | int | str | None
@@ -80,7 +82,7 @@ class CheckedFunction:
     @contextmanager
     def _run(self, entry: Entry | None = None, move: float = 0.0) -> Iterator[_Run]:
         # Gradients stay on even for a plain value, since fn may itself take a derivative.
-        with torch.enable_grad():
+        with torch.enable_grad(), unintercepted(), disable():
             leaves = {
                 tensor: tensor.detach().to(torch.float64 if self._widen else tensor.dtype, copy=True)
                 for tensor in self.inputs.values()

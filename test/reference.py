@@ -138,7 +138,7 @@ class Reference:
         """The inputs and output Jacobians of each weight that nothing but its own layer reads."""
         calls = defaultdict(list)
         for call in self.calls:
-            if has_textbook_factors(call.layer) and call.output.requires_grad:
+            if has_textbook_factors(call.layer) and call.output.requires_grad and call.output.numel():
                 calls[id(call.layer.weight)].append(call)
         found = {name: Sides(self, calls[id(p)]) for name, p in self.parameters.items() if id(p) in calls}
         return {name: sides for name, sides in found.items() if sides.explain(self.jacobians[name])}

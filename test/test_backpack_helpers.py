@@ -9,6 +9,8 @@ from torch.func import functional_call
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from curvext import extend, extract
+from curvext.extensions import BatchGrad
 from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_from_plist
 from curvext.hessianfree.hvp import hessian_vector_product
 from curvext.hessianfree.lop import L_op
@@ -168,3 +170,24 @@ def test_vector_to_parameter_list_gives_views():
     vector += 1
     assert type(parts) is list
     assert [part.tolist() for part in parts] == [[[1, 2, 3], [4, 5, 6]], 7]
+
+
+def test_products_inside_extract_leave_its_results_alone():
+    model, x = extend(nn.Linear(3, 1, bias=False)), torch.randn(4, 3)
+    output, v = model(x), [torch.ones(1, 3)]
+    loss = output.square().sum()
+    with extract(BatchGrad()):
+        loss.backward(retain_graph=True)
+        result = model.weight.grad_batch
+        products = hessian_vector_product(loss, [model.weight], v), ggn_vector_product(loss, output, model, v)
+    assert model.weight.grad_batch is result
+    assert_close(products, ((2 * v[0] @ x.T @ x,),) * 2)
+
+
+def test_hessian_product_through_weight_norm():
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2, bias=False)).double(), torch.randn(4, 3).double()
+    length, direction = parameters = list(layer.parameters())
+    v = [torch.randn_like(p) for p in parameters]
+    plain = x @ (length * direction / direction.norm(dim=1, keepdim=True)).T
+    found, expected = (hessian_vector_product(y.sin().sum(), parameters, v) for y in (layer(x), plain))
+    assert_close(found, expected)

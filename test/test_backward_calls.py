@@ -863,3 +863,16 @@ def test_an_empty_subsampling_gives_empty_results(step):
         step.loss().backward()
     assert_close(results(step.parameters, "grad_batch"), [g[:0] for g in step.gradients])
     step.assert_grad()
+
+
+def test_reduce_averages_over_the_rows_that_each_sample_sends_to_an_expert():
+    x, chosen = torch.randn(3, 2, 4), torch.tensor([[True, True], [False, False], [False, True]])
+
+    def route(m, x):
+        return x.new_zeros(3, 2, 3).index_put((chosen,), m.expert(x[chosen]))
+
+    model = extend(Composed(route, expert=nn.Linear(4, 3)))
+    with extract(KFLR(approx="reduce")):
+        model(x).square().sum().backward()
+    means = torch.stack([x[0].mean(0), x[2, 1]])
+    assert_close(model.expert.weight.kflr, [2 * 3 * torch.eye(3), means.T @ means / 2])

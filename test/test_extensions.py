@@ -105,8 +105,9 @@ def test_ggn_root(trial):
 
 def test_sampled_curvature(trial):
     reference = trial.reference
-    wanted = [extensions.DiagGGNMC(MC_SAMPLES), extensions.BatchDiagGGNMC(MC_SAMPLES), extensions.KFAC(MC_SAMPLES)]
-    wanted += [extensions.SqrtGGNMC(MC_SAMPLES, subset(trial))] if reference.is_convex else []
+    count = MC_SAMPLES * (1 if reference.is_convex else 30)  # Terms of both signs cancel, but their noise does not.
+    wanted = [extensions.DiagGGNMC(count), extensions.BatchDiagGGNMC(count), extensions.KFAC(count)]
+    wanted += [extensions.SqrtGGNMC(count, subset(trial))] if reference.is_convex else []
     diagonal, diagonals, factors, *roots = trial.results(*wanted)
     trial.compare(diagonal, {name: d.sum(0) for name, d in diagonals.items()})  # One context shares its draws.
     trial.compare(diagonals, reference.split(reference.ggn_diagonals), MC_TOLERANCE)

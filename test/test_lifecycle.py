@@ -282,3 +282,10 @@ def test_a_checkpoint_is_recomputed_once_for_each_pass(extension, passes):
     model = extend(checkpointed(mlp(Apply(lambda h: calls.append(None) or h.tanh()))))
     run(model, extension())
     assert len(calls) == 1 + passes
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_extended_model_can_be_traced():
+    model, x = extend(mlp()), batch()[0]
+    assert_close(torch.jit.trace(model, x)(x + 1), model(x + 1))
+    assert_works(model)

@@ -734,3 +734,32 @@ def test_the_slow_path_warning_as_an_error_changes_nothing():
     with pytest.raises(SlowPathWarning), extract(BatchGrad()):
         model(batch()[0]).sum().backward()
     assert all(p.grad is None and not vars(p) for p in model.parameters())
+
+
+def test_curvature_in_complex_predictions_is_refused_and_the_remedy_works():
+    def real_pairs(m, x):
+        return m.a(x).view(-1, 2, 2)
+
+    x, layer = batch()[0], nn.Linear(4, 4)
+    model = extend(Composed(lambda m, x: torch.view_as_complex(real_pairs(m, x)), a=layer))
+    assert_refused(model, model(x).abs().square().sum(), DiagGGNExact(), "complex", "view_as_real")
+    model.function = real_pairs
+    with extract(DiagGGNExact()):
+        torch.view_as_complex(model(x)).abs().square().sum().backward()
+    assert_close(layer.bias.diag_ggn_exact, torch.full((4,), 2.0 * N))
+
+
+def test_a_hinge_loss_that_broadcasts_a_column_against_a_row_is_refused():
+    model, signs = extend(nn.Linear(4, 1)), torch.randn(N).sign()
+    assert_refused(model, F.relu(1 - signs * model(batch()[0])).mean(), BatchGrad(), "squeeze")
+
+
+def test_a_term_computed_under_disable_is_left_out_with_a_warning():
+    model, (x, y) = extend(mlp()), batch()
+    with disable():
+        unrecorded = model(x + 1).square().sum()
+    losses = sample_losses(model(x), y)
+    expected = gradients_by_loop(losses, trainable(model))
+    with pytest.warns(UserWarning, match="disable"), extract(BatchGrad()):
+        (losses.sum() + unrecorded).backward()
+    assert_close(results(trainable(model), "grad_batch"), expected)

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-import torch
-
 from curvext._engine.plan import Plan, Use
 from curvext._forms.base import Form
 from curvext._forms.joined import join
@@ -35,9 +33,7 @@ class Collector:
             if not use.edge.op.reach & self.plan.reused:
                 return None
             # The uses of one parameter are joined into the same structure in every sweep.
-            cotangents = [
-                torch.zeros(self.columns, *s, dtype=t, device=op.device) for s, t in zip(op.shapes, op.dtypes)
-            ]
+            cotangents = [edge.zeros(self.columns) for edge in op.outputs]
         if use.rule and use.rows and (cotangent := cotangents[0]) is not None:
             if (view := use.rule.view(op)) != op.shape:
                 cotangent = cotangent.reshape(self.columns, *view)

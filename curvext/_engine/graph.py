@@ -156,6 +156,13 @@ class Graph:
                 with torch.no_grad(), Reading():
                     call_node(op, [None] * len(op.shapes))
 
+    @cached_property
+    def indispensable(self) -> list[GradientEdge]:
+        """The gradients to ask for in any pass: group norm crashes on channels-last input if its own is left out."""
+        norms = (op for op in self.ops if op.kind == kinds.GROUP_NORM and op.inputs[0])
+        with Reading():
+            return [op.input(0).for_autograd() for op in norms if not op.saved("input").is_contiguous()]
+
     @contextmanager
     def locating(self) -> Iterator[None]:
         """Name the module in refusals that come from where modules are not known."""

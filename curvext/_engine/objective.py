@@ -66,14 +66,18 @@ class Objective:
         if not self.plan.layout.owned:
             return []
         steps = [(op, [] if op in self.cut.softmaxes else slots) for op, slots in self.cut.steps]
-        roots: list[Root] = []
+        # Cross-entropies of the same logits, as in mixup, share one root.
+        softmaxes: dict[tuple, Op] = {}
+        coefficients: dict[Op, Tensor] = {}
 
         def add_softmax(op: Op, cotangents: Cotangents) -> None:
             if op in self.cut.softmaxes and cotangents[0] is not None:
-                roots.append(self._softmax_root(op, cotangents[0][0]))
+                first = softmaxes.setdefault((op.input(0), op.saved_axes("dim", len(op.shape))), op)
+                add_into(coefficients, first, cotangents[0][0])
 
         with torch.no_grad():
             sweep(steps, dict(self.seeds), add_softmax)
+        roots = [self._softmax_root(op, cotangent) for op, cotangent in coefficients.items()]
         return roots + [self._block_root(steps)] if self.cut.curved else roots
 
     def _softmax_root(self, op: Op, cotangent: Tensor) -> Root:
@@ -91,6 +95,11 @@ class Objective:
                 read.update(map(op.input, slots))
                 bent.update(op.sources)
         edges = [edge for edge in self.cut.predictions if edge in read]
+        if any(edge.dtype.is_complex for edge in edges):
+            raise UnsupportedError(
+                "The loss bends complex predictions, for which it has no real Hessian. Return "
+                "torch.view_as_real(output) from the model, and convert it back in the loss."
+            )
         is_diagonal = all(acts_elementwise(op, edges) and len(set(map(op.input, op.live_slots))) == 1 for op in direct)
         try:
             return BlockRoot(

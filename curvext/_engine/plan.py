@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from curvext._engine.graph import Graph
@@ -15,7 +16,7 @@ from curvext._layers.rule import Rule, find_rule
 from curvext._layers.user import TAP, interior, rehearse
 from curvext._losses.cut import Cut
 from curvext._samples.layout import Layout, Mixing, Search
-from curvext._samples.owners import reshaped
+from curvext._samples.owners import moved, reshaped
 from curvext._samples.rows import OwnedRows
 
 _ALLOW_COUPLING = "or pass allow_coupling=True to extract() to get each sample's share of the gradient at each layer"
@@ -47,7 +48,8 @@ class Plan:
     uses: The uses at each of those operations.
     onward: For each shared operation, the slots that lead on to parameters.
     arrivals: How many forms each shared operation waits for.
-    reused: The parameters with more than one use, as bits.
+    used: The parameters with a use, as bits.
+    reused: Those with more than one.
     tapped: The operations inside layers whose registered rule is in force, and that layer's parameters.
     """
 
@@ -59,7 +61,7 @@ class Plan:
         self.uses: dict[Op, list[Use]] = {}
         self.onward: dict[Op, list[int]] = {}
         self.arrivals: Counter[Op] = Counter()
-        self.reused = self._used = 0
+        self.reused = self.used = 0
         self.tapped: dict[Op, int] = defaultdict(int)
         self._interiors = self._closed_interiors()
         self.layout = self._find_layout(allow_coupling) if self.n and self.cut.predictions else Layout()
@@ -116,7 +118,7 @@ class Plan:
         )
 
     def _plan_owned(self, op: Op) -> None:
-        live = op.live_slots
+        live = [slot for slot in op.live_slots if prod(op.input(slot).shape)]
         self.steps.append((op, [slot for slot in live if op.input(slot).op in self.layout.owned]))
         uses = [self._use(op, slot) for slot in live if op.input(slot).op in self.layout.shared]
         if op.kind == TAP:
@@ -132,8 +134,8 @@ class Plan:
             self.uses[op] = uses
             self.arrivals.update(use.edge.op for use in uses)
             for use in uses:
-                self.reused |= self._used & use.edge.op.reach
-                self._used |= use.edge.op.reach
+                self.reused |= self.used & use.edge.op.reach
+                self.used |= use.edge.op.reach
 
     def _use(self, op: Op, slot: int) -> Use:
         owners, rule = self.layout.owners.get(Edge(op, 0)), find_rule(op, slot)
@@ -145,7 +147,9 @@ class Plan:
         if owners and rule and (axes := rule.row_axes(op, slot)) is not None:
             shape = rule.view(op)
             owners = owners if shape == op.shape else reshaped(owners, op.shape, shape)
-            if set(owners.axes) <= set(axes):
+            if not set(owners.axes) <= set(axes):  # Elements that nobody reads may make it seem so.
+                owners = moved(owners, tuple(axis if axis in axes else None for axis in range(len(shape))))
+            if owners:
                 return Use(op, slot, rule, OwnedRows(self.n, shape, axes, owners))
         return Use(op, slot)
 

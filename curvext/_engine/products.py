@@ -1,7 +1,7 @@
 """Products of one batch's curvature matrices with vectors. Each graph is built once and used for every product."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,13 @@ from curvext._engine.graph import Graph
 from curvext._engine.hooks import extended
 from curvext._engine.objective import Objective, require_predictions, seed_columns
 from curvext._engine.plan import Plan
-from curvext._graph.modes import unintercepted
 from curvext._graph.ops import Edge
-from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable, vector_jacobian_product
+from curvext._graph.second_order import (
+    Target,
+    differentiable_gradients,
+    require_twice_differentiable,
+    vector_jacobian_product,
+)
 from curvext._losses.curvature import Curvature
 from curvext._losses.cut import Cut
 from curvext._losses.root import Columns
@@ -41,18 +45,17 @@ class Jacobian:
         tangents = vector_jacobian_product(transposed[which], dummies, vectors)
         return {edge: tangent[None] for edge, tangent in zip(self.edges, tangents) if tangent is not None}
 
-    @unintercepted()
     def transposed_times(self, columns: Columns, which: slice = slice(None)) -> list[Tensor]:
-        parameters = self.parameters[which]
-        if not columns:
-            return or_zeros([None] * len(parameters), parameters)
         outputs, cotangents = [edge.for_autograd() for edge in columns], [column[0] for column in columns.values()]
-        found = torch.autograd.grad(outputs, parameters, cotangents, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
-        return or_zeros(found, parameters)
+        return pull_back(self.graph, outputs, self.parameters[which], cotangents)
 
 
-def or_zeros(values: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.zeros_like(p) if value is None else value.to_dense() for value, p in zip(values, parameters)]
+def pull_back(
+    graph: Graph, outputs: Sequence[Target | None], parameters: Sequence[Tensor], vectors: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return a dense gradient for each parameter, and keep the graph."""
+    found = vector_jacobian_product(outputs, [*parameters, *graph.indispensable], vectors)
+    return [torch.zeros_like(p) if value is None else value.to_dense() for value, p in zip(found, parameters)]
 
 
 def _zero(vectors: Sequence[Tensor]) -> list[Tensor]:
@@ -76,8 +79,9 @@ def hessian_product(forward: Callable[[], Tensor], model: nn.Module, params: Seq
     """Return v ↦ Hv for the Hessian of the loss that `forward` computes, penalties included."""
     if not (loss := _evaluate(forward, model)).requires_grad:
         return _zero
-    slopes = differentiable_gradients(_graph_of(loss, params).ops, [loss], params, [torch.ones_like(loss)])
-    return lambda vectors: or_zeros(vector_jacobian_product(slopes, params, vectors), params)
+    graph = _graph_of(loss, params)
+    slopes = differentiable_gradients(graph.ops, [loss], params, [torch.ones_like(loss)])
+    return partial(pull_back, graph, slopes, params)
 
 
 def ggn_product(forward: Callable[[], Tensor], model: nn.Module, params: Sequence[Tensor]) -> Product:

@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from curvext._graph.ops import Node, next_sequence_number
+from curvext._layers.in_place import exposed
 from curvext._layers.recurrent import unfused
 from curvext._samples.owners import along
 from curvext._samples.tracker import LOST, Trace, Tracker
@@ -115,10 +116,11 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        run = exposed(unfused(func, args), args)
         if not self.tracker.traces_among(args, kwargs):
-            return unfused(func, args)(*args, **kwargs)
+            return run(*args, **kwargs)
         start = next_sequence_number()
-        result = unfused(func, args)(*args, **kwargs)
+        result = run(*args, **kwargs)
         for tensor, trace in list(self.tracker.results(func, args, kwargs, result)):
             if not (entries := list(_made_since(tensor, start))):
                 self.tracker[tensor] = trace

@@ -13,12 +13,14 @@ from operator import or_
 import torch
 from torch import Tensor
 
+from curvext._engine.graph import Graph
 from curvext._engine.objective import Objective, acts_elementwise
 from curvext._engine.plan import Plan
+from curvext._engine.products import pull_back
 from curvext._engine.sources import Source, Sweeps, exact_sweeps
 from curvext._graph import kinds
 from curvext._graph.ops import Op, reach_of
-from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable, vector_jacobian_product
+from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable
 from curvext._graph.sweep import Bundle, Cotangents, Step, map_columns, sweep
 from curvext._losses.blocks import BlockRoot
 from curvext._losses.curvature import Curvature
@@ -40,7 +42,7 @@ class Bends:
         self.general: dict[Op, int] = {}
         owned = dict(plan.steps)
         for op in [*owned, *plan.onward]:
-            if op.kind not in kinds.PIECEWISE_AFFINE:
+            if op.kind not in kinds.PIECEWISE_AFFINE or op.reads_complex:
                 self._consider(op, owned.get(op, ()), plan)
         self.general_reach = reduce(or_, self.general.values(), 0)
         self.steps = [(op, slots) for op, slots in self.steps if reach_of(map(op.input, slots)) & ~self.general_reach]
@@ -53,7 +55,7 @@ class Bends:
         for pair in pairs:
             if not (both := op.input(pair[0]).op.reach & op.input(pair[1]).op.reach):
                 continue
-            if set(pair) <= set(owned) and self._is_small(op, pair, plan.n):
+            if set(pair) <= set(owned) and not op.reads_complex and self._is_small(op, pair, plan.n):
                 swept.update(pair)
                 both &= plan.tapped.get(op, 0)  # Columns that start inside a layer miss its registered rule.
             if both:
@@ -104,7 +106,7 @@ def residual_diagonal(objective: Objective, parameter: Tensor, per_sample: bool)
 
     def diagonal(cotangents: list[Tensor]) -> Tensor:
         (slope,) = differentiable_gradients(plan.cut.model, predictions, [parameter], cotangents)
-        return _jacobian_diagonal(slope, parameter, objective.columns_per_sweep)
+        return _jacobian_diagonal(plan.graph, slope, parameter, objective.columns_per_sweep)
 
     if not per_sample:
         return diagonal(list(gradient.values()))
@@ -112,16 +114,14 @@ def residual_diagonal(objective: Objective, parameter: Tensor, per_sample: bool)
     return torch.stack([diagonal([g * (i == n) for g, i in zip(gradient.values(), ids)]) for n in range(plan.n)])
 
 
-def _jacobian_diagonal(output: Tensor | None, parameter: Tensor, at_once: int) -> Tensor:
+def _jacobian_diagonal(graph: Graph, output: Tensor | None, parameter: Tensor, at_once: int) -> Tensor:
     def row(unit: Bundle) -> Bundle:
-        (found,) = vector_jacobian_product([output], [parameter], [unit[0]])
-        return {} if found is None else {0: found}
+        return {0: pull_back(graph, [output], [parameter], [unit[0]])[0]}
 
     diagonal = parameter.new_zeros(parameter.numel())
-    for span in spans(len(diagonal), min(at_once, 256)):
+    for span in spans(len(diagonal), min(at_once, 256)) if output is not None and output.requires_grad else ():
         units = parameter.new_zeros(span.stop - span.start, len(diagonal))
         units[:, span].fill_diagonal_(1)
-        if not (rows := map_columns(row, {0: units.view(-1, *parameter.shape)})):
-            break
-        diagonal[span] = rows[0].reshape(len(units), -1)[:, span].diagonal()
+        rows = map_columns(row, {0: units.view(-1, *parameter.shape)})[0]
+        diagonal[span] = rows.reshape(len(units), -1)[:, span].diagonal()
     return diagonal.view(parameter.shape)

@@ -120,6 +120,22 @@ class Run:
                     tally.add(form, place)
 
             sweep(self.plan.steps, columns, Collector(self.plan, len(next(iter(columns.values()))), finish).visit)
+        if source != Gradient():
+            self._supply_inputs(tallies)
+
+    def _supply_inputs(self, tallies: dict[int, Tally]) -> None:
+        """Where the loss is flat no column arrives, but a Kronecker factor of the inputs is due all the same."""
+
+        def lacking(index: int) -> list[Reduction]:
+            return [r for r in tallies[index].reductions.values() if r.lacks_inputs and not tallies[index].deferred]
+
+        def finish(index: int, form: Form | None) -> None:
+            for reduction in lacking(index) if form else ():
+                reduction.shortcut(form, Place())  # type: ignore[arg-type]
+
+        if any(lacking(index) for index in tallies if self.plan.used >> index & 1):
+            zeros = {edge: edge.zeros(1) for op in self.plan.uses for edge in op.outputs}
+            sweep([(op, ()) for op in self.plan.uses], zeros, Collector(self.plan, 1, finish).visit)
 
     def _release(self, index: int) -> None:
         for tallies in self._tallies.values():

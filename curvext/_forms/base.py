@@ -63,6 +63,8 @@ class Form:
 
     def transposed(self) -> "Form":
         """For a matrix: swap its two axes."""
+        if 1 in self.shape:
+            return self.reshaped(self.shape[::-1])
         return self.mapped(self.shape[::-1], lambda block: block.mT)
 
     def picked(self, samples: Sequence[int]) -> "Form":

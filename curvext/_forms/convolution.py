@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._forms.base import Form
@@ -89,10 +90,12 @@ class Convolution(Factored):
 
     def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:
         """Return the ordinary gradient of `copies` such convolutions, side by side along the channels."""
-        _, stride, padding, dilation, groups, output = self.geometry
-        # A transposed convolution's output padding can leave pixels that no patch reaches.
-        for axis, (k, s, p, d, count) in enumerate(zip(self.geometry.kernel, stride, padding, dilation, output), 2):
-            images = images.narrow(axis, 0, min(images.shape[axis], count * s + (k - 1) * d - 2 * p))
+        kernel, stride, padding, dilation, groups, output = self.geometry
+        reach = [(count - 1) * s + (k - 1) * d + 1 for k, s, d, count in zip(kernel, stride, dilation, output)]
+        # A transposed convolution's output padding can leave room for a patch that has no pixel in the map.
+        if any(size + 2 * p >= end + s for size, p, end, s in zip(images.shape[2:], padding, reach, stride)):
+            margins = [(p, end - size - p) for size, p, end in zip(images.shape[2:], padding, reach)]
+            images, padding = F.pad(images, sum(margins[::-1], ())), (0,) * len(padding)
         shape_only = maps.new_empty(copies * self.kernel[0], *self.kernel[1:])
         options = stride, padding, dilation, False, [0] * len(stride), copies * groups
         return torch.ops.aten.convolution_backward(maps, images, shape_only, None, *options, (False, True, False))[1]

@@ -121,6 +121,10 @@ class Factors(Reduction):
         widths = self.widths if self.is_layer_weight else [prod(self.shape)]
         return sum(w if w > self.max_dim else w * w for w in widths) * self.dtype.itemsize
 
+    @property
+    def lacks_inputs(self) -> bool:  # type: ignore[override]
+        return self.b is None and self.diagonal is None
+
     def shortcut(self, form: Form, place: Place) -> bool:
         if (parts := factored_parts(form)) is None:
             self._add_block(form, place)

@@ -54,6 +54,7 @@ class Reduction:
     """One statistic of the forms that reach a parameter. If none does, it is the statistic of zeros."""
 
     users = 0  # How often it has been asked for.
+    lacks_inputs = False  # True while even a form of zeros would change its result.
     rides_along = False  # True if it is cheaper from blocks, when those are produced anyway.
 
     def __init__(self, tally: Tally) -> None:

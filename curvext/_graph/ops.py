@@ -30,6 +30,10 @@ class Edge(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.op.dtypes[self.output]
 
+    def zeros(self, columns: int) -> Tensor:
+        """Return a cotangent that takes no memory."""
+        return torch.zeros((), dtype=self.dtype, device=self.op.device).expand(columns, *self.shape)
+
     def for_autograd(self) -> GradientEdge:
         return GradientEdge(self.op.node, self.output)
 
@@ -65,6 +69,10 @@ class Op:
     @property
     def in_python(self) -> bool:
         return isinstance(self.node, BackwardCFunction)
+
+    @property
+    def reads_complex(self) -> bool:
+        return any(edge.dtype.is_complex for edge in self.inputs if edge)
 
     @property
     def sequence_number(self) -> int:

@@ -1,7 +1,7 @@
 """Gradients that can be differentiated again, or a refusal where torch would fail or be wrong."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -55,11 +55,18 @@ def differentiable_gradients(
     ops: Sequence[Op], outputs: Sequence[Target], inputs: Sequence[Target], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """Return `autograd.grad` with a graph. `ops` holds at least what lies between outputs and inputs."""
-    with ExitStack() as hooks, torch.enable_grad():
+    with exact_second_derivatives(ops), torch.enable_grad():
+        return torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+
+
+@contextmanager
+def exact_second_derivatives(ops: Iterable[Op]) -> Iterator[None]:
+    """Replace the gradients that torch would go on to differentiate wrongly."""
+    with ExitStack() as hooks:
         for op in ops:
             if op.kind == kinds.WEIGHT_NORM:
                 hooks.enter_context(op.node.register_hook(partial(_redo_weight_norm, op)))
-        return torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        yield
 
 
 def _redo_weight_norm(op: Op, gradients: Cotangents, cotangents: Cotangents) -> tuple[Tensor | None, ...] | None:
@@ -70,15 +77,17 @@ def _redo_weight_norm(op: Op, gradients: Cotangents, cotangents: Cotangents) -> 
 
 @unintercepted()
 def vector_jacobian_product(
-    outputs: Sequence[Tensor | None], inputs: Sequence[Target], vectors: Sequence[Tensor]
+    outputs: Sequence[Target | None], inputs: Sequence[Target], vectors: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """Return `autograd.grad` with the graph kept. A constant output adds nothing, and None is zero."""
-    pairs = [(y, v) for y, v in zip(outputs, vectors) if y is not None and y.requires_grad]
+    pairs = [
+        (y, v) for y, v in zip(outputs, vectors) if isinstance(y, GradientEdge) or (y is not None and y.requires_grad)
+    ]
     if not pairs:
         return [None] * len(inputs)
     try:
         return torch.autograd.grad(
-            [y for y, _ in pairs],
+            [y for y, _ in pairs],  # type: ignore[arg-type]
             inputs,  # type: ignore[arg-type]
             [v for _, v in pairs],
             retain_graph=True,

@@ -99,19 +99,31 @@ def _call_on_columns(op: Op, cotangents: Cotangents, slots: Sequence[int]) -> Co
 
 def map_columns(function: Callable[[Bundle], Bundle], columns: Bundle, vectorize: bool = True) -> Bundle:
     """Apply a linear function along the leading axis of some tensors."""
+    count = len(next(iter(columns.values())))
+    if vectorize and count > _MOST_COLUMNS_IN_A_LOOP and (mapped := _vectorized(function, columns, count)) is not None:
+        return mapped
+    results = [function({key: column[index] for key, column in columns.items()}) for index in range(count)]
+    return {key: torch.stack([r[key] for r in results]) if count > 1 else one[None] for key, one in results[0].items()}
 
-    def apply(index: int) -> Bundle:
-        return function({key: column[index] for key, column in columns.items()})
 
-    count, first = len(next(iter(columns.values()))), apply(0)  # A checkpoint cannot recompute under vmap.
-    if count == 1 or not first:
-        return {key: value[None] for key, value in first.items()}
-    if vectorize and count > _MOST_COLUMNS_IN_A_LOOP:
-        # Some derivatives write into fresh tensors, which vmap refuses.
-        with suppress(RuntimeError), _quiet_vmap():
-            return torch.vmap(function)(columns)
-    results = [first, *map(apply, range(1, count))]
-    return {key: torch.stack([result[key] for result in results]) for key in first}
+def _vectorized(function: Callable[[Bundle], Bundle], columns: Bundle, count: int) -> Bundle | None:
+    """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
+    weights = torch.linspace(1, 2, count) / count
+
+    def mixed(column: Tensor) -> Tensor:
+        return torch.tensordot(weights.to(column), column, 1)
+
+    def agree(found: Tensor, expected: Tensor) -> bool:
+        scale = found.norm() * weights.norm().item()
+        return bool((mixed(found) - expected).norm() <= torch.finfo(found.dtype).eps ** 0.5 * scale)
+
+    # The plain call comes first, since a checkpoint cannot recompute under vmap.
+    if not (plain := function({key: mixed(column) for key, column in columns.items()})):
+        return plain
+    with suppress(RuntimeError), _quiet_vmap():  # Some derivatives write into fresh tensors, which vmap refuses.
+        mapped = torch.vmap(function)(columns)
+        return mapped if all(agree(mapped[key], value) for key, value in plain.items()) else None
+    return None
 
 
 @contextmanager

@@ -24,6 +24,8 @@ def matrix_operands(op: Op) -> tuple[dict[int, str], float]:
     """For a matrix product: the saved name of the operand in each slot, and the product's coefficient."""
     if op.kind == kinds.ADDMM:
         return {1: "mat1", 2: "mat2"}, op.saved("alpha")
+    if op.kind == kinds.BADDBMM:
+        return {1: "batch1", 2: "batch2"}, op.saved("alpha")
     return {0: "self", 1: "mat2"}, 1
 
 

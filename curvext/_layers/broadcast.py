@@ -20,6 +20,7 @@ def _broadcast_axes(op: Op, slot: int) -> Shape:
 
 
 @rule("broadcast", kinds.POINTWISE, row_axes=_broadcast_axes)
+@rule("bias", [kinds.BADDBMM], (0,), row_axes=_broadcast_axes)
 @rule("bias", [kinds.ADDMM], (0,), row_axes=_broadcast_axes, is_linear_layer=True)
 def pointwise(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     (unsummed,) = pull_unsummed(op, [cotangent], [slot])

@@ -29,7 +29,7 @@ def embedding(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
 def _axes_of_row_numbers(op: Op, slot: int) -> Shape | None:
     ids, *others = op.saved("indices")
     reads_whole_rows = not others and ids is not None and ids.dtype in (torch.int32, torch.int64)
-    return tuple(range(ids.ndim)) if reads_whole_rows and len(op.input(0).shape) > 1 else None
+    return tuple(range(ids.ndim)) if reads_whole_rows else None
 
 
 @rule("embedding", [kinds.INDEX], (0,), row_axes=_axes_of_row_numbers, factored=True)
@@ -37,6 +37,5 @@ def indexing(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     shape = op.input(0).shape
     ids = op.saved("indices")[0].to(cotangent.device, torch.int64) % shape[0]
     counted = rows.inputs(torch.ones_like(ids, dtype=torch.bool))
-    return Indexed(rows.cotangents(cotangent).flatten(3), rows.inputs(ids), counted, shape[0], rows.counts).reshaped(
-        shape
-    )
+    outputs = rows.cotangents(cotangent[..., None]).flatten(3)
+    return Indexed(outputs, rows.inputs(ids), counted, shape[0], rows.counts).reshaped(shape)

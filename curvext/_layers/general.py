@@ -42,7 +42,7 @@ def through_shared(op: Op, slot: int, forms: Sequence[Form | None]) -> Form:
     if (order := kept_order(op)) is not None:
         if order == sorted(order):
             return form.reshaped(shape)
-        return form.reshaped([size for size in op.shape if size != 1]).transposed().reshaped(shape)
+        return form.reshaped(tuple(op.shape[axis] for axis in _matrix_axes(op))).transposed().reshaped(shape)
     rule = find_rule(op, slot)
     if rule and rule.factored and (axes := rule.row_axes(op, slot)) is not None and _is_weight(op, slot, form):
         return rule.form(op, slot, form.dense(), Rows(form.n, op.shape, axes))
@@ -50,13 +50,18 @@ def through_shared(op: Op, slot: int, forms: Sequence[Form | None]) -> Form:
 
 
 def kept_order(op: Op) -> list[int] | None:
-    """For an operation that keeps a form's structure: the order of its axes, those of size one left out."""
+    """For an operation that keeps a form's structure: the order of the axes that count."""
     if op.kind in kinds.RESHAPE or (op.kind == kinds.CAST and not op.dtypes[0].is_complex):
         return []
     if op.kind not in kinds.REORDER:
         return None
-    order = [axis for axis, size in zip(op.permutation(), op.shape) if size != 1]
+    order = [op.permutation()[axis] for axis in _matrix_axes(op)]
     return order if len(order) == 2 or order == sorted(order) else None
+
+
+def _matrix_axes(op: Op) -> list[int]:
+    """Return the axes that count: both of a matrix, and otherwise those that are longer than one."""
+    return [axis for axis, size in enumerate(op.shape) if size != 1 or len(op.shape) == 2]
 
 
 def _is_weight(op: Op, slot: int, form: Form) -> bool:

@@ -27,7 +27,7 @@ class Curvature:
         roots, added = walk(gradients.values(), extended)
         if any(op.kind in kinds.NO_DERIVATIVE for op in added):
             raise self._refusal()
-        ops, self._gradients = added + self._ops, dict(zip(gradients, roots))
+        ops, self._gradients = added + self._views_between(added) + self._ops, dict(zip(gradients, roots))
         self._keep_alive = gradients
         self._steps: list[Step] = []
         leads_to_edges, targets = set(), set(edges)
@@ -38,6 +38,18 @@ class Curvature:
                 leads_to_edges.add(op)
                 self._steps.append((op, slots))
         self._steps.reverse()
+
+    def _views_between(self, added: Sequence[Op]) -> list[Op]:
+        """An operation in place on a view saves that view, whereas its node reads and writes the base."""
+        if all(op.kind != kinds.IN_PLACE_ON_VIEW for op in self._ops):
+            return []
+        ends = {*added, *self._ops, *(source for op in self._ops for source in op.sources)}
+        views, stack = set(), [source for op in added for source in op.sources]
+        while stack:
+            if (op := stack.pop()) not in ends and op not in views and len(op.inputs) == 1 and op.ignores_values:
+                views.add(op)
+                stack += op.sources
+        return sorted(views, key=lambda op: -op.sequence_number)
 
     def _refusal(self) -> NoSecondDerivative:
         return NoSecondDerivative(op for op in self._ops if not op.is_affine)

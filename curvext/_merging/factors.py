@@ -41,23 +41,10 @@ class FactorSum(Merger):
 
     def request(self, run: Run, weight: float) -> Adder:
         self._samples += run.n
-        read = self.extension._request(run) if weight else None
-        # Inputs count also where labels are ignored or the loss is flat. No curvature brings them, but the gradient.
+        # Inputs count also where all labels are ignored. The loss then has no curvature to bring them, but a gradient.
         by_gradient = EmpiricalKFAC(approx=self.extension.approx, max_dim=self.extension.max_dim)
-        read_inputs = by_gradient._request(run) if not weight or self._has_flat_term(run) else None
-
-        def add(name: str, index: int) -> None:
-            if read and ((factors := read(index)).reached or not read_inputs):
-                self._add(name, factors, weight)
-            elif read_inputs:
-                self._add(name, read_inputs(index), 0.0)
-
-        return add
-
-    def _has_flat_term(self, run: Run) -> bool:
-        """Tell whether a term of the loss has no curvature on this batch, as the Huber loss on large errors."""
-        roots = () if isinstance(self.extension, EmpiricalKFAC) else run.objective.roots
-        return not all(root.has(1) or root.has(-1) for root in roots)
+        read = (self.extension if weight else by_gradient)._request(run)
+        return lambda name, index: self._add(name, read(index), weight)
 
     def _add(self, name: str, factors: FactorList, weight: float) -> None:
         self._agree(name, _Layout([list(factor.shape) for factor in factors], factors.input_factor, factors.reached))

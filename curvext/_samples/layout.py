@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from math import prod
 from typing import NamedTuple
 
 from curvext._graph import kinds
@@ -104,9 +105,14 @@ class Search:
             if regular := all(options.values()) and (i == 0 or any(i < len(found) for found in options.values())):
                 yield {edge: found[min(i, len(found) - 1)] for edge, found in options.items()}
             if i == 0:
-                followed = follow(self.ops, self.batch.anchors, self.batch.plausible)
-                followed = {edge: all_owned(followed[edge]) for edge in predictions if edge in followed}
+                known = follow(self.ops, self.batch.anchors, self.batch.plausible)
+                followed = {edge: all_owned(known[edge]) for edge in predictions if edge in known}
                 guess = {edge: followed.get(edge) or next(iter(options[edge]), None) for edge in predictions}
+                if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
+                    picks = (op for op in self.ops if op.has_data and not prod(op.shape))
+                    guess |= {
+                        edge: known[edge] for op in picks for edge in op.inputs if edge in known and edge.op.reach
+                    }
                 if all(guess.values()):
                     yield guess  # type: ignore[misc]
             if not regular:
@@ -142,6 +148,7 @@ class Search:
     def _flow(self, op: Op, outputs: list[Owners | None]) -> dict[int, Owners | None]:
         # Below the last parameter the layout matters only as a check against the input.
         slots = [slot for slot, e in enumerate(op.inputs) if e and (e.op.reach or e.op in self.above_anchor)]
+        slots = [slot for slot in slots if prod(op.input(slot).shape)]  # An expert may get no rows.
         if not any(outputs):
             return dict.fromkeys(slots)
         first = outputs[0]

@@ -64,7 +64,7 @@ def _confirm_unchanged(op: Op, outputs: Sequence[Owners | None], slots: Sequence
     with Reading():
         plain = pull(op, [noise], slots)
         for scales in zip(*(telling_scales(layout.ids) for layout in (owners, *guesses))):
-            outer, *inner = (torch.tensor(scale).to(noise) for scale in scales)
+            outer, *inner = (torch.tensor(scale).to(noise.real) for scale in scales)
             for before, after, scale in zip(plain, pull(op, [noise * outer], slots), inner):
                 if before is None or after is None or not torch.equal(before * scale.to(before), after):
                     return None

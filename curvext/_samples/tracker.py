@@ -25,6 +25,7 @@ _REARRANGES = _JOINS | set(
     chunk split tensor_split unbind masked_select""".split()  # noqa: SIM905
 )
 _MAY_REORDER = {"einsum", "tensordot", "as_strided"}
+_BROADCASTS = {"add", "sub", "mul", "div", "matmul", "__rsub__", "__rdiv__", "__rmatmul__"}
 _COPIES_METADATA = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Of their second argument.
 
 
@@ -135,6 +136,8 @@ def _carried(name: str, traces: list[Trace], shape: Shape, args: tuple) -> Trace
     source = min(traces, key=lambda trace: (trace is LOST, trace.shape != shape, trace.depth), default=LOST)
     if source is LOST or (source.shape == shape and not is_layer and name not in _MAY_REORDER):
         return source
+    if name in _BROADCASTS and (added := len(shape) - len(source.shape)) > 0:
+        return source.then(shape, partial(moved, sources=(None,) * added + tuple(range(len(source.shape)))))
     unsure = name in _MAY_REORDER or len(shape) < len(source.shape)
     trace = source.then(shape, partial(kept_in_place, old=source.shape, new=shape, unsure=unsure))
     if is_layer and trace is not LOST and len(args) > 1:

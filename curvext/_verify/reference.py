@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from curvext._engine.objective import Objective
-from curvext._engine.products import Jacobian, or_zeros
+from curvext._engine.products import Jacobian, pull_back
 from curvext._engine.sources import SampledRoot
-from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable, vector_jacobian_product
+from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable
 from curvext._losses.curvature import Curvature
 from curvext._losses.root import Columns
 
@@ -86,5 +86,5 @@ class Reference:
         parameters, outputs = self.graph.parameters, [edge.for_autograd() for edge in gradient]
         slopes = differentiable_gradients(self.graph.ops, outputs, parameters, [g[0] for g in gradient.values()])
         for slope, p, units in zip(slopes, parameters, self.units):
-            rows = [or_zeros(vector_jacobian_product([slope], [p], [unit]), [p])[0] for unit in units]
+            rows = [pull_back(self.graph, [slope], [p], [unit])[0] for unit in units]
             yield (torch.stack(rows) * units).reshape(2, -1).sum(1).cpu().double()

@@ -1,7 +1,7 @@
 """Kronecker factors from a curvature matrix that is averaged over the samples at each layer."""
 
 from math import prod
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,8 @@ from curvext._forms.moment import Moment
 from curvext._forms.tally import Place, Tally
 from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
-from curvext._graph.ops import Edge, Op
-from curvext._graph.sweep import pull
+from curvext._graph.ops import Edge, Op, below
+from curvext._graph.sweep import Step, sweep
 from curvext._memory import at_least_float32, chunk_size, spans
 from curvext._samples.owners import along, merged, reshaped
 from curvext.extensions._kronecker import MAX_DIM
@@ -35,42 +35,62 @@ class KFRA(Extension):
 
     One matrix G, first Σₙ Hₙ, goes down the chain as G ← Σₙ JₙᵀGJₙ / N, with Jₙ the Jacobian of each
     operation. At a layer, B sums G's diagonal blocks over the positions. G is dense, so one sample may have at
-    most 16,384 activations in a layer. Branches and weights that are used twice are refused.
+    most 16,384 activations in a layer. Branches that hold layers, and weights that are used twice, are refused.
     """
 
     savefield = "kfra"
 
     def _request(self, run: Run) -> Reader:
         require_predictions(run.plan.graph, run.plan.cut)
-        _require_chain(run.plan)
-        descent = _Descent(run)
+        descent = _Descent(run, _chain(run.plan))
         run.before_pass(descent.descend)
         return descent.result
 
 
-def _require_chain(plan: Plan) -> None:
+class _Link(NamedTuple):
+    """The steps from one tensor of the chain to the next: one, or several that fork and join, as in an RMS norm."""
+
+    steps: list[Step]
+    output: Edge
+    input: Edge | None
+
+
+def _chain(plan: Plan) -> list[_Link]:
     def refuse(cause: str) -> NoReturn:
         raise UnsupportedError(f"KFRA needs a chain of layers, but {cause}. Use KFLR or KFAC.")
 
-    graph = plan.graph
+    graph, links = plan.graph, []
     if len(plan.cut.predictions) > 1:
         refuse("the loss reads several predictions")
     if plan.reused:
         refuse(f"{graph.names_in(plan.reused)[0]} is used more than once")
-    for op, slots in plan.steps:
-        if len(slots) > 1 or any(edge in plan.layout.owners for edge in op.outputs[1:]):
-            refuse(f"the graph branches at {op} in {graph.locate(op)}")
-        in_order = reshaped(along(2, 0, plan.n), (plan.n, prod(op.shape) // plan.n), op.shape)
-        owners = plan.layout.owners.get(Edge(op, 0))
-        if prod(op.shape) % plan.n or not owners or not merged([owners, in_order]):
+    loose = set(plan.cut.predictions)
+    steps: list[Step] = []
+    copies = [step for step in plan.steps if not step[0].has_data]  # Of a parameter, one for each sample.
+    for op, slots in (step for step in plan.steps if step[0].has_data):
+        if not steps:
+            (output,) = loose
+        elif any(use.rule and use.rule.is_linear_layer for use in plan.uses.get(op, ())):
+            refuse(f"the graph branches at {output.op} in {graph.locate(output.op)}")
+        steps.append((op, slots))
+        loose = loose.difference(op.outputs).union(edge for edge in map(op.input, slots) if edge.op.has_data)
+        if len(loose) <= 1:
+            read = below(source for op, _ in steps for source in op.sources if not source.has_data)
+            links.append(_Link(steps + [step for step in copies if step[0] in read], output, next(iter(loose), None)))
+            steps = []
+    for edge in (link.output for link in links):
+        op, (size, rest) = edge.op, divmod(prod(edge.shape), plan.n)
+        owners = plan.layout.owners.get(edge)
+        if rest or not owners or not merged([owners, reshaped(along(2, 0, plan.n), (plan.n, size), edge.shape)]):
             refuse(f"the samples do not lead the output of {op} in {graph.locate(op)}")
-        if (size := prod(op.shape) // plan.n) > MAX_DIM:
+        if size > MAX_DIM:
             refuse(f"with at most {MAX_DIM:,} activations per sample, and {graph.locate(op)} has {size:,}")
+    return links
 
 
 class _Descent:
-    def __init__(self, run: Run) -> None:
-        self.plan, self.n, self.objective = run.plan, run.n, run.objective
+    def __init__(self, run: Run, links: list[_Link]) -> None:
+        self.plan, self.n, self.objective, self.links = run.plan, run.n, run.objective, links
         self.moments, self.scratch = run.moments, run.scratch
         self.tallies = [Tally(parameter, run.n, run.scratch) for parameter in run.parameters]
         self.factors = [tally.need(Factors, "expand", MAX_DIM, self.moments) for tally in self.tallies]
@@ -86,13 +106,15 @@ class _Descent:
             rows = root.reshape(len(root) * self.n, -1)
             term = Moment(rows.shape[1]).add_rows(rows, place.sign).result()
             curvature = term if curvature is None else curvature + term
-        for op, slots in self.plan.steps if curvature is not None else ():
-            assert curvature is not None
+        for link in self.links:
+            if curvature is None:  # The loss is flat.
+                curvature = at_least_float32(link.output.zeros(1)).new_zeros([prod(link.output.shape) // self.n] * 2)
             with Reading():
-                if op in self.plan.uses and not self._by_partial_sums(op, curvature):
-                    self._by_columns(op, curvature)
-                if slots:
-                    curvature = _average_through(op, slots[0], curvature, self.n)
+                users = [op for op, _ in link.steps if op in self.plan.uses]
+                if users and not (len(link.steps) == 1 and self._by_partial_sums(users[0], curvature)):
+                    self._by_columns(link, curvature)
+                if link.input:
+                    curvature = _average_through(link, link.input, curvature, self.n)
 
     def _by_partial_sums(self, op: Op, curvature: Tensor) -> bool:
         """For an ordinary linear or convolution layer, read B and the bias's block off G."""
@@ -118,10 +140,10 @@ class _Descent:
             b = contract("aibajb->ij", blocks).clone()
             self.direct[index] = [a, b] if parts[0].inputs_first else [b, a]
 
-        Collector(self.plan, 1, finish).visit(op, [curvature.new_zeros(()).expand(1, *op.shape)])
+        Collector(self.plan, 1, finish).visit(op, [Edge(op, 0).zeros(1)])
         return True
 
-    def _by_columns(self, op: Op, curvature: Tensor) -> None:
+    def _by_columns(self, link: _Link, curvature: Tensor) -> None:
         """For any other layer, give every sample the same root of G / N."""
         values, vectors = torch.linalg.eigh(curvature / self.n)
         for sign in (1, -1):
@@ -132,39 +154,36 @@ class _Descent:
                     self.tallies[index].add(form, Place(0, sign))
 
             for span in spans(len(root), self.objective.columns_per_sweep):
-                columns = _for_all_samples(root[span], op, self.n)
-                Collector(self.plan, len(columns), finish).visit(op, [columns, *[None] * (len(op.shapes) - 1)])
+                columns = _for_all_samples(root[span], link.output, self.n)
+                sweep(link.steps, {link.output: columns}, Collector(self.plan, len(columns), finish).visit)
 
 
-def _for_all_samples(rows: Tensor, op: Op, n: int) -> Tensor:
-    return rows[:, None].expand(-1, n, -1).reshape(len(rows), *op.shape)
+def _for_all_samples(rows: Tensor, edge: Edge, n: int) -> Tensor:
+    return rows[:, None].expand(-1, n, -1).reshape(len(rows), *edge.shape)
 
 
-def _average_through(op: Op, slot: int, curvature: Tensor, n: int) -> Tensor:
+def _average_through(link: _Link, source: Edge, curvature: Tensor, n: int) -> Tensor:
     """Return Σₙ JₙᵀGJₙ / N."""
-    size = prod(op.input(slot).shape) // n
+    op, shape, size = link.output.op, link.output.shape, prod(source.shape) // n
+    kind = op.kind if len(link.steps) == 1 else None
 
     def pulled(columns: Tensor) -> Tensor:
-        (result,) = pull(op, [columns, *[None] * (len(op.shapes) - 1)], [slot])
-        return (
-            curvature.new_zeros(len(columns) * n, size)
-            if result is None
-            else at_least_float32(result).reshape(-1, size)
-        )
+        result = sweep(link.steps, {link.output: columns}).get(source, source.zeros(len(columns)))
+        return at_least_float32(result).reshape(-1, size)
 
     def one_row_per_sample(matrix: Tensor) -> Tensor:
         padded = F.pad(matrix, (0, 0, 0, -len(matrix) % n)) if len(matrix) % n else matrix
-        return pulled(padded.reshape(-1, *op.shape))[: len(matrix)]
+        return pulled(padded.reshape(-1, *shape))[: len(matrix)]
 
-    if op.kind in kinds.RESHAPE:
+    if kind in kinds.RESHAPE:
         return curvature
-    if op.kind in kinds.POINTWISE and op.input(slot).shape == op.shape:
-        slopes = pulled(curvature.new_ones(1, *op.shape))
+    if kind in kinds.POINTWISE and source.shape == shape:
+        slopes = pulled(curvature.new_ones(1, *shape))
         return Moment(size).add_rows(slopes, 1 / n).result().mul_(curvature)
-    if op.kind in _SAME_FOR_ALL_SAMPLES:
+    if kind in _SAME_FOR_ALL_SAMPLES:
         return one_row_per_sample(one_row_per_sample(curvature).T)
     average = curvature.new_zeros(size, size)
-    if op.kind in kinds.MAX_POOL:
+    if kind in kinds.MAX_POOL:
         chosen = op.saved("result1").flatten(2)
         channels = torch.arange(op.shape[0] * op.shape[1] // n, device=chosen.device)[:, None]
         for places in (chosen.view(n, len(channels), -1) + channels * (size // len(channels))).flatten(1):
@@ -172,6 +191,6 @@ def _average_through(op: Op, slot: int, curvature: Tensor, n: int) -> Tensor:
         return average / n
     identity = torch.eye(len(curvature), dtype=curvature.dtype, device=curvature.device)
     for span in spans(len(curvature), chunk_size(curvature.device) // (n * max(size, len(curvature)))):
-        left, right = (pulled(_for_all_samples(matrix[span], op, n)) for matrix in (identity, curvature))
+        left, right = (pulled(_for_all_samples(matrix[span], link.output, n)) for matrix in (identity, curvature))
         average.addmm_(left.T, right)
     return average / n

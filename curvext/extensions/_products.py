@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curvext._engine.collector import Collector
 from curvext._engine.objective import Objective, require_predictions
-from curvext._engine.products import Jacobian, or_zeros
+from curvext._engine.products import Jacobian, pull_back
 from curvext._engine.publisher import Reader
 from curvext._engine.residual import Bends
 from curvext._engine.run import Extension, Run
@@ -21,7 +21,6 @@ from curvext._graph.second_order import (
     NoSecondDerivative,
     differentiable_gradients,
     require_twice_differentiable,
-    vector_jacobian_product,
 )
 from curvext._graph.sweep import Bundle, add_into, map_columns, sweep
 from curvext._losses.curvature import Curvature
@@ -135,8 +134,7 @@ class HMP(_Product):
             return differentiable_gradients(graph.ops, list(gradient), graph.parameters, list(gradient.values()))
 
         def multiply(index: int, vector: Tensor) -> Tensor:
-            parameter = [graph.parameters[index]]
-            return or_zeros(vector_jacobian_product([slopes()[index]], parameter, [vector]), parameter)[0]
+            return pull_back(graph, [slopes()[index]], [graph.parameters[index]], [vector])[0]
 
         return _column_by_column(multiply)
 

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from curvext._graph.modes import unintercepted
+from curvext._graph.ops import walk
+from curvext._graph.second_order import exact_second_derivatives
+
 Tensors = Tensor | Iterable[Tensor]
 
 
@@ -53,9 +57,10 @@ def pull_back(
     if not connected:
         return tuple(torch.zeros_like(x) for x in xs)
     outputs, cotangents = zip(*connected)
-    products = torch.autograd.grad(
-        outputs, xs, cotangents, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
-    )
+    with unintercepted(), exact_second_derivatives(walk(outputs, {})[1] if create_graph else ()):
+        products = torch.autograd.grad(
+            outputs, xs, cotangents, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
+        )
     return tuple(
         torch.zeros_like(x) if product is None else product if create_graph else product.detach()
         for x, product in zip(xs, products)

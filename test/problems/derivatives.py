@@ -74,4 +74,4 @@ def gradient_penalty_of_a_convolutional_critic():
     model = nn.Sequential(
         nn.Conv1d(2, 2, 2), nn.Softplus(), nn.Conv1d(2, 2, 2), nn.LeakyReLU(), nn.Flatten(), nn.Linear(4, 1)
     )
-    return Problem(model, (torch.randn(N, 2, 4),), run=run)
+    return Problem(model, (torch.randn(N, 2, 4),), run=run, by_rule=False)

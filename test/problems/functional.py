@@ -165,7 +165,8 @@ def parameter_added_in_place_to_a_view():
     def body(m, x):
         y = m.a(x)
         y += m.position
-        y[:, 0] += m.first
+        y[:, 0] -= m.first
+        y[:, 1:] *= m.first
         return y
 
     parts = {"a": nn.Linear(3, 2), "position": parameter(3, 2), "first": parameter(2)}

@@ -113,12 +113,17 @@ def poisson_loss():
 
 @problem
 def distillation_with_hard_labels():
-    hard = labels()
+    hard, teacher = labels(), distributions(N, 3)
 
-    def loss(f, teacher):
-        return 4 * F.kl_div(F.log_softmax(f / 2, 1), teacher, reduction="batchmean") + F.cross_entropy(f, hard)
+    def loss(softened, f):
+        return 4 * F.kl_div(F.log_softmax(softened, 1), teacher, reduction="batchmean") + F.cross_entropy(f, hard)
 
-    return scored(loss, distributions(N, 3))
+    def run(p):
+        f = p.model(*p.inputs)
+        predictions = [f / 2, f]  # Each is the input of a softmax.
+        return predictions, loss(*predictions)
+
+    return scored(None, None, run=run, loss_of_predictions=loss)
 
 
 @problem
