@@ -56,11 +56,16 @@ def clone(tensor: Tensor) -> Tensor:
     return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
+def is_recording() -> bool:
+    """Tell whether autograd or `torch.func` follows the operations, which rules out writing into buffers."""
+    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+
+
 def output(shape: Sequence[int], like: Tensor) -> Tensor | None:
     """Return a value for `out=`: none if torch's own allocation is as good, or while autograd records."""
-    if prod(shape) * like.itemsize < _HUGE_PAGE or not like.is_cpu or torch.is_grad_enabled():
+    if prod(shape) * like.itemsize < _HUGE_PAGE or not like.is_cpu or is_recording():
         return None
-    return None if torch._C._are_functorch_transforms_active() else allocate(shape, like.dtype, like.device)
+    return allocate(shape, like.dtype, like.device)
 
 
 def available_bytes(device: torch.device) -> int:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._forms.base import Form
-from curvext._forms.outer import Factored, Outer
-from curvext._forms.patches import Geometry, Patches
+from curvext._forms.factored import Factored
+from curvext._forms.geometry import Geometry
+from curvext._forms.outer import Outer
+from curvext._forms.patches import Patches
 from curvext._forms.sides import Pixels, Side
 from curvext._memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
 
@@ -28,8 +30,10 @@ class Convolution(Factored):
         self.kernel = (maps.shape[3], images.shape[3] // geometry.groups, *geometry.kernel)
         super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
         self._frames, self._pixels = maps.shape[2], prod(geometry.output)
+        self.positions = self._frames * self._pixels
+        self._channels_last = geometry.prefers_channels_last(images.shape[3])
         if not self._prefers_samples_as_groups():
-            patches = self._frames * self._pixels * images.shape[3] * prod(geometry.kernel)
+            patches = self.positions * images.shape[3] * prod(geometry.kernel)
             self.footprint = max(self.footprint, patches)
         else:
             largest = max(self.footprint, prod(maps.shape[2:]), prod(images.shape[2:]))
@@ -49,22 +53,30 @@ class Convolution(Factored):
         depthwise = self.geometry.groups > 1 and in_channels == 1
         return depthwise or (in_channels % 8 == 0 and self._pixels >= 4 * out_channels and prod(self.kernel[2:]) > 1)
 
+    def goes_one_by_one(self) -> bool:
+        return self.geometry.groups == 1 and not self._prefers_samples_as_groups() and super().goes_one_by_one()
+
+    def _select(self, columns: slice, samples: slice) -> list[Tensor]:
+        return [side[columns if len(side) > 1 else slice(1), samples] for side in (self.maps, self.images)]
+
+    def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
+        maps, images = self._select(columns, samples)
+        patches = self.geometry.patches(images.flatten(0, 2), self._frames, scratch, self._channels_last)
+        maps = maps.movedim(2, 3).flatten(3).unflatten(2, (self.geometry.groups, -1))
+        return maps, patches.unflatten(0, images.shape[:2])
+
+    def arranged(self, product: Tensor, leading: tuple[int, ...]) -> Tensor:
+        if self._channels_last:
+            product = product.view(*leading, self.kernel[0], *self.geometry.kernel, self.kernel[1]).movedim(-1, 3)
+        return product.reshape(*leading, *self.shape)
+
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        maps, images = (side[columns if len(side) > 1 else slice(1), samples] for side in (self.maps, self.images))
+        if not self._prefers_samples_as_groups():
+            return super().block(columns, samples, scratch)
+        maps, images = self._select(columns, samples)
         leading = max(len(maps), len(images)), maps.shape[1]
-        if self._prefers_samples_as_groups():
-            maps, images = (
-                side.expand(*leading, *side.shape[2:]).movedim(2, 0).flatten(1, 3) for side in (maps, images)
-            )
-            return self._kernel_gradient(maps, images, copies=prod(leading)).reshape(*leading, *self.shape)
-        geometry = self.geometry
-        patches = geometry.patches(images.flatten(0, 2), self._frames, scratch).unflatten(0, images.shape[:2])
-        maps = maps.movedim(2, 3).flatten(3).unflatten(2, (geometry.groups, -1))
-        out = scratch.take("block", (*leading, *maps.shape[2:4], patches.shape[-1]), maps)
-        block = torch.matmul(maps, patches, out=out)
-        if geometry.prefers_channels_last(self.images.shape[3]):
-            block = block.view(*leading, self.kernel[0], *geometry.kernel, self.kernel[1]).movedim(-1, 3)
-        return block.reshape(*leading, *self.shape)
+        maps, images = (side.expand(*leading, *side.shape[2:]).movedim(2, 0).flatten(1, 3) for side in (maps, images))
+        return self._kernel_gradient(maps, images, copies=prod(leading)).reshape(*leading, *self.shape)
 
     def total(self, weights: Tensor | None = None) -> Tensor:
         maps, images = self.maps[0], self.images[0]
@@ -77,13 +89,13 @@ class Convolution(Factored):
 
     def norms(self) -> Tensor | None:
         """On a few pixels a kernel's gradients are far larger than the Gram matrices of its patches."""
-        positions, geometry = self._frames * self._pixels, self.geometry
+        positions, geometry = self.positions, self.geometry
         if geometry.groups > 1 or 4 * positions > min(self.kernel[0], prod(self.kernel[1:])):
             return None
 
         def norms_of(samples: slice) -> Tensor | None:
-            patches = geometry.patches(self.images[0, samples].flatten(0, 1), self._frames, Scratch())[:, 0]
-            return Outer(self.maps[:, samples].movedim(3, -1).flatten(2, -2), patches, self.counts).norms()
+            maps, patches = self.operands(slice(1), samples, Scratch())
+            return Outer(maps[:, :, 0].mT, patches[0, :, 0], self.counts).norms()
 
         chunks = spans(self.n, chunk_size(self.device) // (positions * prod(self.kernel[1:])))
         return torch.cat([norms_of(samples) for samples in chunks])  # type: ignore[misc]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Dense, Form
+from curvext._forms.factored import Factored
 from curvext._forms.joined import Sum
 from curvext._forms.moment import Moment
-from curvext._forms.outer import Factored, Outer
+from curvext._forms.outer import Outer
 from curvext._forms.reductions import Squares
 from curvext._forms.sides import Side
 from curvext._forms.tally import Place, Reduction, Tally

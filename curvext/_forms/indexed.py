@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Form
-from curvext._forms.outer import Factored, Outer
+from curvext._forms.factored import Factored
+from curvext._forms.outer import Outer
 from curvext._forms.sides import OneHot, Side, Vectors
 from curvext._memory import Scratch, at_least_float32
 

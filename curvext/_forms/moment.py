@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from curvext._matmul import matmul, suits_onednn
 from curvext._memory import allocate, chunk_size, spans
 
 _STRIP = 192  # Columns that one product fills. Narrower strips waste less, but run slower.
@@ -25,7 +26,8 @@ class Moment:
             for span in spans(len(rows), chunk_size(rows.device) // max(self.width, 1)):
                 self.add(rows[span].square().sum(0), scale)
         elif self.width > _STRIP:
-            self._add_by_strips(rows, scale)
+            for span in spans(max(len(rows), 1), 4 * chunk_size(rows.device) // self.width):
+                self._add_by_strips(rows[span], scale)
         elif len(rows) >= 2 * _PIECES * self.width and len(rows) % _PIECES == 0:
             self.add_batch(rows.unflatten(0, (_PIECES, -1)), scale)
         else:
@@ -53,9 +55,16 @@ class Moment:
             self._sum = allocate((self.width, self.width), rows.dtype, rows.device)
         strip = _STRIP * (1 if rows.is_cpu else 8)
         self._unmirrored = [slice(start, start + strip) for start in range(0, self.width, strip)]
+        by_onednn = suits_onednn(rows.T, rows)
+        entries = rows.T.contiguous() if by_onednn else rows.T
         for columns in self._unmirrored:
-            below = slice(columns.start, None)
-            self._sum[below, columns].addmm_(rows[:, below].T, rows[:, columns], beta=int(keep), alpha=scale)
+            total, left, right = self._sum[columns.start :, columns], entries[columns.start :], entries[columns].T
+            if not by_onednn:
+                total.addmm_(left, right, beta=int(keep), alpha=scale)
+            elif keep:
+                total.add_(matmul(left, right), alpha=scale)
+            else:
+                torch.mul(matmul(left, right), scale, out=total)
 
     def result(self) -> Tensor:
         assert self._sum is not None

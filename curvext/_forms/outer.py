@@ -7,19 +7,10 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Form, squared_lengths
+from curvext._forms.factored import Factored
 from curvext._forms.sides import Side, Vectors
-from curvext._memory import Scratch, at_least_float32, chunk_size, output, spans
-
-
-class Factored(Form):
-    """A form whose gradients, read as matrices, are sums of outer products of a cotangent and an input."""
-
-    inputs_first: bool  # Whether the input indexes the rows of that matrix.
-    counts: np.ndarray  # The positions of each sample, padding apart.
-
-    def sides(self) -> tuple[Side, Side]:
-        """Return the cotangents and the inputs."""
-        raise NotImplementedError
+from curvext._matmul import matmul
+from curvext._memory import Scratch, at_least_float32, chunk_size, spans
 
 
 class Outer(Factored):
@@ -50,27 +41,22 @@ class Outer(Factored):
     def picked(self, samples: Sequence[int]) -> Form:
         return self.like(self.outputs[:, list(samples)], self.inputs[list(samples)])
 
-    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        outputs, inputs = self.outputs[columns, samples], self.inputs[samples]
-        out = scratch.take("block", (*outputs.shape[:2], *self.matrix), outputs)
-        return self._multiply(outputs, inputs, out).view(*outputs.shape[:2], *self.shape)
+    def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
+        left, right = self.ordered(self.outputs[columns, samples], self.inputs[None, samples])
+        return left.mT, right
 
     def write(self, out: Tensor) -> bool:
         if self.positions > 1 or out.dtype != self.outputs.dtype or torch.is_grad_enabled():
             return False
-        self._multiply(self.outputs, self.inputs, out.view(self.columns, self.n, *self.matrix))
+        torch.mul(*self.operands(slice(None), slice(None), Scratch()), out=out.view(self.columns, self.n, *self.matrix))
         return True
-
-    def _multiply(self, outputs: Tensor, inputs: Tensor, out: Tensor | None) -> Tensor:
-        left, right = self.ordered(outputs, inputs[None])
-        return (torch.mul if self.positions == 1 else torch.matmul)(left.mT, right, out=out)
 
     def total(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.ordered(self.outputs[0], self.inputs)
         if weights is not None:
             weights = weights.to(left)[:, None, None]
             left, right = (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
-        return torch.mm(left.flatten(0, 1).T, right.flatten(0, 1), out=output(self.matrix, left)).view(self.shape)
+        return matmul(left.flatten(0, 1).T, right.flatten(0, 1)).view(self.shape)
 
     def norms(self) -> Tensor | None:
         outputs, inputs = self.outputs[0], self.inputs

@@ -12,11 +12,11 @@ from curvext._forms.outer import Outer
 from curvext._forms.tally import Place, Reduction, Tally
 from curvext._memory import Scratch, allocate, chunk_size, library_chunk_size, output, spans
 
-_LARGE = 2**17  # From this size on, a call per gradient beats one call on a block with its temporary.
+_LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
 
 
 def _one_by_one(block: Tensor) -> bool:
-    return block.is_cpu and prod(block.shape[2:]) >= _LARGE
+    return block.shape[:2] == (1, 1) or (block.is_cpu and prod(block.shape[2:]) >= _LARGE)
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
@@ -26,10 +26,19 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return memory.permute([order.index(axis) for axis in range(tensor.ndim)]).detach()
 
 
+def _memory_order(block: Tensor) -> list[int]:
+    return sorted(range(2, block.ndim), key=block.stride, reverse=True)
+
+
 def _as_rows(block: Tensor) -> Tensor:
     """Flatten `[1, n, *shape]` to `[n, -1]` in the order of memory, for statistics that ignore the order."""
-    order = sorted(range(2, block.ndim), key=block.stride, reverse=True)
-    return block.permute(0, 1, *order).reshape(block.shape[1], prod(block.shape[2:]))
+    return block.permute(0, 1, *_memory_order(block)).reshape(block.shape[1], prod(block.shape[2:]))
+
+
+def _summed(block: Tensor) -> Tensor:
+    """Add up the gradients in the order of memory. A plain `sum` would transpose as it goes."""
+    order = _memory_order(block)
+    return block.permute(0, 1, *order).sum((0, 1)).permute([order.index(axis) for axis in range(2, block.ndim)])
 
 
 class Total(Reduction):
@@ -43,7 +52,7 @@ class Total(Reduction):
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         if not _one_by_one(block):
-            self.accumulate(block.sum((0, 1)))
+            self.accumulate(_summed(block))
             return
         for gradient in block[0]:
             self.accumulate(_empty_like(gradient).copy_(gradient) if self.value is None else gradient)
@@ -135,8 +144,8 @@ class Squares(_SumOverColumns):
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         if not _one_by_one(block):
-            for gradients in block.flatten(0, 1).split(library_chunk_size(self.device) // max(prod(self.shape), 1) + 1):
-                self.accumulate(gradients.square().sum(0), place.sign)
+            for gradients in block.split(library_chunk_size(self.device) // max(block[:, 0].numel(), 1) + 1, 1):
+                self.accumulate(_summed(gradients.square()), place.sign)
             return
         for gradient in block.flatten(0, 1):
             if self.value is None:

@@ -16,6 +16,7 @@ from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Edge, Op
 from curvext._graph.transposes import TRANSPOSES, relu
+from curvext._memory import is_recording
 
 Cotangents = Sequence[Tensor | None]  # One per output of an operation, each `[V, *shape]`; None is zero.
 Bundle = dict[int, Tensor]
@@ -28,7 +29,7 @@ def sweep(
 ) -> dict[Edge, Tensor]:
     """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned."""
     disposable: set[Edge] = set()  # Cotangents that nothing else refers to, which may be written over.
-    reuses = not torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    reuses = not is_recording()
     with Reading() as reading:
         for op, slots in steps:
             arrived = [cotangents.pop(edge, None) for edge in op.outputs]

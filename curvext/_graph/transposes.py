@@ -13,6 +13,7 @@ from torch import Tensor
 
 from curvext._graph import kinds
 from curvext._graph.ops import Op
+from curvext._matmul import matmul
 from curvext._memory import even_spans, library_chunk_size, output
 
 
@@ -34,8 +35,8 @@ def _matrix_product(op: Op, slot: int, cotangent: Tensor) -> Tensor:
     if slot not in names:
         return scaled(cotangent, op.saved("beta"))
     if slot == min(names):
-        out = output((len(cotangent), *op.input(slot).shape), cotangent)
-        return scaled(torch.matmul(cotangent, op.saved("mat2").mH, out=out), coefficient)
+        product = matmul(cotangent.flatten(0, 1), op.saved("mat2").mH)
+        return scaled(product.unflatten(0, cotangent.shape[:2]), coefficient)
     return scaled(op.saved(names[slot - 1]).mH @ cotangent, coefficient)
 
 

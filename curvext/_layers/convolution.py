@@ -4,7 +4,7 @@ from torch import Tensor
 
 from curvext._forms.base import Dense, Form
 from curvext._forms.convolution import Convolution
-from curvext._forms.patches import Geometry
+from curvext._forms.geometry import Geometry
 from curvext._graph import kinds
 from curvext._graph.ops import Op
 from curvext._layers.rule import all_but_channels, first_axis, rule

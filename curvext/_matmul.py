@@ -1,0 +1,46 @@
+"""Products of two matrices, by the faster of torch's two CPU libraries.
+
+`torch.mm` calls MKL, which leaves half of an AMD processor's AVX-512 units idle. oneDNN, which runs torch's
+convolutions, uses them all.
+"""
+
+import torch
+from torch import Tensor
+
+from curvext._memory import allocate, chunk_size, is_recording, output, spans
+
+_HAS_ONEDNN_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LEAST_WORK = 2**20  # Multiplications that repay a call to oneDNN.
+_FEWEST_ROWS = 256  # Of a piece of a product, for which the right operand is packed anew.
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        left.numel() * right.shape[1] >= _LEAST_WORK
+        and _HAS_ONEDNN_KERNELS
+        and left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and left.layout == right.layout == torch.strided
+        and torch._C._get_mkldnn_enabled()
+        and not is_recording()
+    )
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return `left @ right`. `out` is memory that it may use."""
+    shape = len(left), right.shape[1]
+    if not suits_onednn(left, right):
+        return torch.mm(left, right, out=output(shape, left) if out is None else out)
+    # oneDNN copies a transposed left operand and allocates its result, so a large product goes in pieces.
+    most = max(chunk_size(left.device) // max(right.shape), _FEWEST_ROWS)
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    if len(left) <= most:
+        return _linear(left, weight)
+    out = allocate(shape, left.dtype, left.device) if out is None else out
+    for rows in spans(len(left), most):
+        out[rows] = _linear(left[rows], weight)
+    return out
+
+
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
