@@ -1,5 +1,6 @@
-"""Random layer shapes and random graphs give no wrong or missing value, in one chunk of work or in many."""
+"""Random layer shapes and random graphs give no wrong or missing value, whichever route their size would choose."""
 
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from curvext import _memory
+from curvext import _matmul, _memory
+from curvext._forms import factored, moment, reductions
 from test.problems.base import InputFirst, Net, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
@@ -23,6 +25,7 @@ seeded = settings(
     phases=[Phase.explicit, Phase.generate],
 )
 chunks = st.sampled_from([2**20, 256, 16])
+both_routes = pytest.mark.parametrize("as_large", [False, True], ids=["small", "as_large"])
 approximations = st.sampled_from(["expand", "reduce", "backpack"])
 
 
@@ -31,12 +34,28 @@ def projected(trunk, x):
     with torch.no_grad():
         width = trunk(x)[0].numel()
     projection = torch.randn(width, 3) / width**0.5
-    return classify(Net(lambda m, x: m.trunk(x).flatten(1).tanh() @ projection, trunk=trunk), x, n=len(x))
+    model = Net(lambda m, x: m.trunk(x).flatten(1).tanh() @ m.projection, trunk=trunk)
+    model.register_buffer("projection", projection)
+    return classify(model, x, n=len(x))
 
 
-def check(make, chunk, approx=None):
-    trial = Trial(make)
-    with patch.dict(_memory._CHUNK, cpu=chunk):
+@contextmanager
+def routes_of_large_layers():
+    """Take oneDNN's products, single gradients and strips, at sizes that the dense reference can check."""
+    with (
+        patch.multiple(
+            _matmul, _LEAST_WORK=1, _FEWEST_ROWS=2, _HAS_ONEDNN_KERNELS=torch.backends.mkldnn.is_available()
+        ),
+        patch.multiple(factored, _WORK_PER_THREAD=0),
+        patch.multiple(moment, _STRIP=7),
+        patch.multiple(reductions, _LARGE=1),
+    ):
+        yield
+
+
+def check(make, chunk, approx=None, as_large=False):
+    trial = Trial(make, float32=as_large)
+    with patch.dict(_memory._CHUNK, cpu=chunk), routes_of_large_layers() if as_large else nullcontext():
         for kind in FIRST_ORDER:
             trial.check_first_order(kind)
         trial.check_clipping()
@@ -80,14 +99,16 @@ FAMILIES = {
 }
 
 
+@both_routes
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(seeded, max_examples=25)
 @given(st.data(), st.integers(1, 3), chunks, approximations)
-def test_convolutions(family, data, n, chunk, approx):
+def test_convolutions(as_large, family, data, n, chunk, approx):
     kind, options, size = data.draw(FAMILIES[family])
-    check(lambda: projected(kind(**options), torch.randn(n, options["in_channels"], *size)), chunk, approx)
+    check(lambda: projected(kind(**options), torch.randn(n, options["in_channels"], *size)), chunk, approx, as_large)
 
 
+@both_routes
 @settings(seeded, max_examples=25)
 @given(
     st.sampled_from([nn.Linear, InputFirst]),
@@ -97,10 +118,10 @@ def test_convolutions(family, data, n, chunk, approx):
     approximations,
 )
 @example(nn.Linear, (20, 20), [3, 2], 16, "expand")  # Norms and inner products by Gram matrices.
-@example(nn.Linear, (170, 2), [3, 2], 2**20, "expand")  # A factor of several strips.
+@example(nn.Linear, (200, 2), [3, 2], 2**20, "expand")  # A factor of several strips.
 @example(nn.Linear, (200, 170), [2, 60], 2**20, None)  # Blocks large enough to be taken one by one.
-def test_linear_layers(kind, widths, leading, chunk, approx):
-    check(lambda: projected(kind(*widths), torch.randn(*leading, widths[0])), chunk, approx)
+def test_linear_layers(as_large, kind, widths, leading, chunk, approx):
+    check(lambda: projected(kind(*widths), torch.randn(*leading, widths[0])), chunk, approx, as_large)
 
 
 @settings(seeded, max_examples=15)

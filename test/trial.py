@@ -31,8 +31,11 @@ def dense(factors):
 
 
 class Trial:
-    def __init__(self, make, seed=0):
+    def __init__(self, make, seed=0, float32=False):
         self.reference, self.problem = Reference(build(make, seed)), build(make, seed)
+        if float32:  # The reference stays in float64.
+            self.problem.model.float()
+            self.problem.inputs, self.problem.tolerance = tuple(x.float() for x in self.problem.inputs), 1e-4
         extend(self.problem.model, batch_dim=self.problem.batch_dim)
         if isinstance(self.problem.criterion, nn.Module):
             extend(self.problem.criterion)
