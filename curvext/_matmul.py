@@ -28,16 +28,16 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Return `left @ right`. `out` is memory that it may use."""
-    shape = len(left), right.shape[1]
+    shape = left.shape[0], right.shape[1]
     if not suits_onednn(left, right):
         return torch.mm(left, right, out=output(shape, left) if out is None else out)
     # oneDNN copies a transposed left operand and allocates its result, so a large product goes in pieces.
     most = max(chunk_size(left.device) // max(right.shape), _FEWEST_ROWS)
     weight = right.T if right.is_contiguous() else right.T.contiguous()
-    if len(left) <= most:
+    if shape[0] <= most:
         return _linear(left, weight)
     out = allocate(shape, left.dtype, left.device) if out is None else out
-    for rows in spans(len(left), most):
+    for rows in spans(shape[0], most):
         out[rows] = _linear(left[rows], weight)
     return out
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from curvext import _matmul, _memory
-from curvext._forms import factored, moment, reductions
+from curvext._forms import correlation, factored, moment, reductions
 from test.problems.base import InputFirst, Net, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
@@ -41,11 +41,12 @@ def projected(trunk, x):
 
 @contextmanager
 def routes_of_large_layers():
-    """Take oneDNN's products, single gradients and strips, at sizes that the dense reference can check."""
+    """Take oneDNN's products, single gradients, correlations and strips, at sizes that the reference can check."""
     with (
         patch.multiple(
             _matmul, _LEAST_WORK=1, _FEWEST_ROWS=2, _HAS_ONEDNN_KERNELS=torch.backends.mkldnn.is_available()
         ),
+        patch.multiple(correlation, _FEWEST_PATCHES=0),
         patch.multiple(factored, _WORK_PER_THREAD=0),
         patch.multiple(moment, _STRIP=7),
         patch.multiple(reductions, _LARGE=1),

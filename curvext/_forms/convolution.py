@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._forms.base import Form
-from curvext._forms.factored import Factored
+from curvext._forms.factored import MatrixProduct
 from curvext._forms.geometry import Geometry
 from curvext._forms.outer import Outer
 from curvext._forms.patches import Patches
@@ -17,7 +17,7 @@ from curvext._forms.sides import Pixels, Side
 from curvext._memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
 
 
-class Convolution(Factored):
+class Convolution(MatrixProduct):
     """From maps `[V, N, frames, O, *output]` and images `[V, N, frames, C, *size]`.
 
     The cotangents are the maps, and the images have one column for all. A transposed convolution
@@ -31,7 +31,6 @@ class Convolution(Factored):
         super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
         self._frames, self._pixels = maps.shape[2], prod(geometry.output)
         self.positions = self._frames * self._pixels
-        self._channels_last = geometry.prefers_channels_last(images.shape[3])
         if not self._prefers_samples_as_groups():
             patches = self.positions * images.shape[3] * prod(geometry.kernel)
             self.footprint = max(self.footprint, patches)
@@ -61,14 +60,9 @@ class Convolution(Factored):
 
     def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
         maps, images = self._select(columns, samples)
-        patches = self.geometry.patches(images.flatten(0, 2), self._frames, scratch, self._channels_last)
+        patches = self.geometry.patches(images.flatten(0, 2), self._frames, scratch)
         maps = maps.movedim(2, 3).flatten(3).unflatten(2, (self.geometry.groups, -1))
         return maps, patches.unflatten(0, images.shape[:2])
-
-    def arranged(self, product: Tensor, leading: tuple[int, ...]) -> Tensor:
-        if self._channels_last:
-            product = product.view(*leading, self.kernel[0], *self.geometry.kernel, self.kernel[1]).movedim(-1, 3)
-        return product.reshape(*leading, *self.shape)
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         if not self._prefers_samples_as_groups():

@@ -19,6 +19,7 @@ from curvext._matmul import matmul
 from curvext._memory import allocate, chunk_size, spans
 
 _FEWEST_CHANNELS = 16  # Below this, the products of single taps are too small to run well.
+_FEWEST_PATCHES = 1024  # Below this, putting the blocks in their places takes longer than the plain product.
 
 
 class _Stretch(NamedTuple):
@@ -35,8 +36,9 @@ class _Stretch(NamedTuple):
 
 def correlation_pays(images: Tensor, geometry: Geometry) -> bool:
     overlaps = prod(geometry.kernel) > 1 and set(geometry.stride) == {1} and len(geometry.kernel) <= 2
-    small_margins = 2 * prod(geometry.output) >= prod(images.shape[2:])
-    return overlaps and small_margins and images.shape[1] >= _FEWEST_CHANNELS * geometry.groups
+    small_margins = 4 * prod(geometry.output) >= 3 * prod(images.shape[2:])
+    many_patches = len(images) * geometry.groups * prod(geometry.output) >= _FEWEST_PATCHES
+    return overlaps and small_margins and many_patches and images.shape[1] >= _FEWEST_CHANNELS * geometry.groups
 
 
 def moment_by_correlation(images: Tensor, geometry: Geometry, scale: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Forms whose gradients are products of two matrices, one from the cotangents and one from the inputs."""
+"""Forms whose gradients have two sides: one from the cotangents and one from the inputs."""
 
 from collections.abc import Iterator
 from math import prod
@@ -20,25 +20,26 @@ class Factored(Form):
 
     inputs_first: bool  # Whether the input indexes the rows of that matrix.
     counts: np.ndarray  # The positions of each sample, padding apart.
-    positions: int  # Padding included.
 
     def sides(self) -> tuple[Side, Side]:
         """Return the cotangents and the inputs."""
         raise NotImplementedError
 
+
+class MatrixProduct(Factored):
+    """A factored form whose blocks come from multiplying its sides."""
+
+    positions: int  # Padding included.
+
     def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
         """Return `[v, n, ..., rows, T]` and `[v, n, ..., T, columns]`. The inputs have one column for all."""
         raise NotImplementedError
-
-    def arranged(self, product: Tensor, leading: tuple[int, ...]) -> Tensor:
-        """Return the product of the operands as `[*leading, *shape]`."""
-        return product.view(*leading, *self.shape)
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         left, right = self.operands(columns, samples, scratch)
         leading = max(len(left), len(right)), left.shape[1]
         out = scratch.take("block", (*leading, *left.shape[2:-1], right.shape[-1]), left)
-        return self.arranged((torch.mul if self.positions == 1 else torch.matmul)(left, right, out=out), leading)
+        return (torch.mul if self.positions == 1 else torch.matmul)(left, right, out=out).view(*leading, *self.shape)
 
     def goes_one_by_one(self) -> bool:
         """A single gradient stays in a CPU's cache until it has been reduced, where a block of them would not."""
@@ -56,4 +57,4 @@ class Factored(Form):
             out = scratch.take("block", (left.shape[2], right.shape[3]), left)
             for v in range(self.columns):
                 for n, pair in enumerate(zip(left[v], right[v]), span.start):
-                    yield slice(v, v + 1), slice(n, n + 1), self.arranged(matmul(*pair, out), (1, 1))
+                    yield slice(v, v + 1), slice(n, n + 1), matmul(*pair, out).view(1, 1, *self.shape)

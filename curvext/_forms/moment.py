@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from curvext._matmul import matmul, suits_onednn
-from curvext._memory import allocate, chunk_size, spans
+from curvext._memory import allocate, chunk_size, library_chunk_size, spans
 
 _STRIP = 192  # Columns that one product fills. Narrower strips waste less, but run slower.
 _PIECES = 8  # A product with a small result has too little to share among threads, unless its rows are split.
@@ -20,6 +20,10 @@ class Moment:
         self._sum: Tensor | None = None
         self._unmirrored: list[slice] = []
 
+    def chunk_size(self, device: torch.device) -> int:
+        """Return how many elements to add at once: more for a large sum, which is read and written each time."""
+        return min(max(library_chunk_size(device), 0 if self.diagonal else 4 * self.width**2), 4 * chunk_size(device))
+
     def add_rows(self, rows: Tensor, scale: float = 1) -> Self:
         """Add scale · xxᵀ for each row x of `[R, width]`."""
         if self.diagonal:
@@ -28,19 +32,14 @@ class Moment:
         elif self.width > _STRIP:
             for span in spans(max(len(rows), 1), 4 * chunk_size(rows.device) // self.width):
                 self._add_by_strips(rows[span], scale)
+        elif suits_onednn(rows.T, rows) and rows.T.is_contiguous():
+            self.add(matmul(rows.T, rows), scale)
         elif len(rows) >= 2 * _PIECES * self.width and len(rows) % _PIECES == 0:
-            self.add_batch(rows.unflatten(0, (_PIECES, -1)), scale)
+            pieces = rows.unflatten(0, (_PIECES, -1))
+            self.add(torch.bmm(pieces.mT, pieces).sum(0), scale)
         else:
             self.add(rows.T @ rows, scale)
         return self
-
-    def takes_batches(self, rows: int) -> bool:
-        """Tell whether matrices with so many rows are better added where they lie than copied into one."""
-        return not self.diagonal and self.width <= min(_STRIP, rows)
-
-    def add_batch(self, matrices: Tensor, scale: float = 1) -> None:
-        """Add the rows of `[B, R, width]`."""
-        self.add(torch.bmm(matrices.mT, matrices).sum(0), scale)
 
     def add(self, value: Tensor, scale: float = 1) -> None:
         """Add a whole matrix, or a diagonal, that nobody else holds."""

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Form, squared_lengths
-from curvext._forms.factored import Factored
+from curvext._forms.factored import MatrixProduct
 from curvext._forms.sides import Side, Vectors
 from curvext._matmul import matmul
 from curvext._memory import Scratch, at_least_float32, chunk_size, spans
 
 
-class Outer(Factored):
+class Outer(MatrixProduct):
     """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
 
     def __init__(self, outputs: Tensor, inputs: Tensor, counts: np.ndarray, inputs_first: bool = False) -> None:

@@ -10,35 +10,16 @@ from torch import Tensor
 from curvext._forms.base import Form, squared_lengths
 from curvext._forms.outer import Outer
 from curvext._forms.tally import Place, Reduction, Tally
-from curvext._memory import Scratch, allocate, chunk_size, library_chunk_size, output, spans
+from curvext._memory import Scratch, allocate, chunk_size, clone, library_chunk_size, output, spans
 
 _LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
 
 
-def _one_by_one(block: Tensor) -> bool:
-    return block.shape[:2] == (1, 1) or (block.is_cpu and prod(block.shape[2:]) >= _LARGE)
-
-
-def _empty_like(tensor: Tensor) -> Tensor:
-    """Return memory with the axes in the same order, so that sums with such tensors run straight through it."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    memory = allocate([tensor.shape[axis] for axis in order], tensor.dtype, tensor.device)
-    return memory.permute([order.index(axis) for axis in range(tensor.ndim)]).detach()
-
-
-def _memory_order(block: Tensor) -> list[int]:
-    return sorted(range(2, block.ndim), key=block.stride, reverse=True)
-
-
-def _as_rows(block: Tensor) -> Tensor:
-    """Flatten `[1, n, *shape]` to `[n, -1]` in the order of memory, for statistics that ignore the order."""
-    return block.permute(0, 1, *_memory_order(block)).reshape(block.shape[1], prod(block.shape[2:]))
-
-
-def _summed(block: Tensor) -> Tensor:
-    """Add up the gradients in the order of memory. A plain `sum` would transpose as it goes."""
-    order = _memory_order(block)
-    return block.permute(0, 1, *order).sum((0, 1)).permute([order.index(axis) for axis in range(2, block.ndim)])
+def _single_gradients(block: Tensor) -> Sequence[Tensor]:
+    """Return the gradients of a block if they are best taken one by one, and else none."""
+    if block.shape[:2] == (1, 1):
+        return [block[0, 0]]
+    return block.flatten(0, 1).unbind() if block.is_cpu and prod(block.shape[2:]) >= _LARGE else ()
 
 
 class Total(Reduction):
@@ -51,11 +32,11 @@ class Total(Reduction):
         return self.value is not None
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
-        if not _one_by_one(block):
-            self.accumulate(_summed(block))
-            return
-        for gradient in block[0]:
-            self.accumulate(_empty_like(gradient).copy_(gradient) if self.value is None else gradient)
+        gradients = _single_gradients(block)
+        for gradient in gradients:
+            self.accumulate(clone(gradient) if self.value is None else gradient)
+        if not gradients:
+            self.accumulate(block.sum((0, 1)))
 
 
 class Norms(Reduction):
@@ -70,9 +51,13 @@ class Norms(Reduction):
         return self.value is not None
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
-        rows = _as_rows(block)
         self.value = self.zeros(self.n) if self.value is None else self.value
-        self.value[samples] = torch.stack([g.dot(g) for g in rows]) if _one_by_one(block) else squared_lengths(rows)
+        rows = block.reshape(1, block.shape[1], prod(self.shape))
+        gradients = _single_gradients(rows)
+        for sample, gradient in enumerate(gradients, samples.start):
+            self.value[sample] = gradient.dot(gradient)
+        if not gradients:
+            self.value[samples] = squared_lengths(rows[0])
 
 
 class Dots(Reduction):
@@ -143,15 +128,15 @@ class Squares(_SumOverColumns):
         return torch.div(self.result(), self.n, out=output(self.shape, self.result()))
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
-        if not _one_by_one(block):
-            for gradients in block.split(library_chunk_size(self.device) // max(block[:, 0].numel(), 1) + 1, 1):
-                self.accumulate(_summed(gradients.square()), place.sign)
-            return
-        for gradient in block.flatten(0, 1):
+        gradients = _single_gradients(block)
+        for gradient in gradients:
             if self.value is None:
-                self.accumulate(_empty_like(gradient).copy_(gradient).mul_(gradient), place.sign)
+                self.accumulate(clone(gradient).mul_(gradient), place.sign)
             else:
                 self.value.addcmul_(gradient, gradient, value=place.sign)
+        if not gradients:
+            for piece in block.split(library_chunk_size(self.device) // max(block[:, 0].numel(), 1) + 1, 1):
+                self.accumulate(piece.square().sum((0, 1)), place.sign)
 
 
 class SampleSquares(_SumOverColumns):

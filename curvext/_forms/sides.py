@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curvext._forms.moment import Moment
-from curvext._memory import Scratch, chunk_size, spans
+from curvext._memory import Scratch, spans
 
 
 class Side:
@@ -57,11 +57,9 @@ class Pixels(Side):
 
     def add_to(self, moment: Moment, scale: float, scratch: Scratch) -> None:
         maps = self.maps.flatten(0, 2).flatten(2)
-        for span in spans(len(maps), chunk_size(maps.device) // prod(maps.shape[1:])):
+        for span in spans(len(maps), moment.chunk_size(maps.device) // prod(maps.shape[1:])):
             if maps.stride(1) == 1:
                 moment.add_rows(maps[span].mT.flatten(0, 1), scale)
-            elif moment.takes_batches(maps.shape[2]):
-                moment.add_batch(maps[span].mT, scale)
             else:
                 moment.add_rows(scratch.copy("pixels", maps[span].transpose(0, 1)).flatten(1).T, scale)
 
