@@ -12,6 +12,7 @@ from torch import nn
 
 from curvext import _matmul, _memory
 from curvext._forms import correlation, factored, moment, reductions
+from curvext._layers import normalization
 from test.problems.base import InputFirst, Net, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
@@ -49,6 +50,7 @@ def routes_of_large_layers():
         patch.multiple(correlation, _FEWEST_PATCHES=0),
         patch.multiple(factored, _WORK_PER_THREAD=0),
         patch.multiple(moment, _STRIP=7),
+        patch.multiple(normalization, _WORTH_A_CALL=1),
         patch.multiple(reductions, _LARGE=1),
     ):
         yield
@@ -132,6 +134,16 @@ def test_embeddings(height, shape, padded, chunk, approx):
         return projected(nn.Embedding(height, 3, padding_idx=0 if padded else None), torch.randint(height, shape))
 
     check(make, chunk, approx)
+
+
+@both_routes
+@settings(seeded, max_examples=10)
+@given(st.integers(1, 3), st.integers(1, 2), st.lists(st.integers(3, 4), min_size=1, max_size=2), chunks)
+def test_group_norm(as_large, groups, channels, size, chunk):
+    def make():
+        return projected(nn.GroupNorm(groups, groups * channels), torch.randn(3, groups * channels, *size))
+
+    check(make, chunk, "expand", as_large)
 
 
 def along(axis, function):

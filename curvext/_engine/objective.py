@@ -57,8 +57,10 @@ class Objective:
 
     @cached_property
     def columns_per_sweep(self) -> int:
+        """As many as stay in the cache; else a few, which share their patches, as long as the workspace allows."""
         sizes = [prod(op.shape) for op, _ in self.plan.steps]
-        return max(1, chunk_size(self.plan.graph.roots[0].op.device) // 2 // max(sizes, default=1) if all(sizes) else 1)
+        fitting = chunk_size(self.plan.graph.roots[0].op.device) / max(sizes, default=1) if all(sizes) else 0
+        return int(max(1, fitting / 2, min(3, 5 * fitting)))
 
     @cached_property
     def roots(self) -> list[Root]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from curvext._forms.base import Form
 from curvext._forms.sides import Side
 from curvext._matmul import matmul
-from curvext._memory import Scratch, library_chunk_size, spans
+from curvext._memory import Scratch, chunk_size, library_chunk_size, spans
 
-_WORK_PER_THREAD = 2**19  # Multiplications from which one gradient's product is worth a call of its own.
+_WORK_PER_THREAD = 2**19  # Multiplications from which one sample's product is worth a call of its own.
 
 
 class Factored(Form):
@@ -42,19 +42,24 @@ class MatrixProduct(Factored):
         return (torch.mul if self.positions == 1 else torch.matmul)(left, right, out=out).view(*leading, *self.shape)
 
     def goes_one_by_one(self) -> bool:
-        """A single gradient stays in a CPU's cache until it has been reduced, where a block of them would not."""
-        work = self.positions * prod(self.shape)
+        """One sample's gradients stay in a CPU's cache until they are reduced, where those of many would not."""
+        work = self.positions * prod(self.shape) * (1 if self.inputs_first else self.columns)
         return self.device.type == "cpu" and self.positions > 1 and work >= _WORK_PER_THREAD * torch.get_num_threads()
 
     def blocks(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
-        return self._single_gradients(scratch) if self.goes_one_by_one() else super().blocks(scratch)
+        return self._by_sample(scratch) if self.goes_one_by_one() else super().blocks(scratch)
 
-    def _single_gradients(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _by_sample(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
         each = self.columns * self.positions * sum(side.width for side in self.sides())
+        # Columns on the left share the right operand, so they go on top of each other into one product.
+        stacks = list(spans(self.columns, 1 if self.inputs_first else chunk_size(self.device) // prod(self.shape)))
         for span in spans(self.n, 2 * library_chunk_size(self.device) // each):
             operands = self.operands(slice(None), span, scratch)
-            left, right = (side.flatten(2, -2).expand(self.columns, -1, -1, -1) for side in operands)
-            out = scratch.take("block", (left.shape[2], right.shape[3]), left)
-            for v in range(self.columns):
-                for n, pair in enumerate(zip(left[v], right[v]), span.start):
-                    yield slice(v, v + 1), slice(n, n + 1), matmul(*pair, out).view(1, 1, *self.shape)
+            lefts, rights = (side.flatten(2, -2).expand(self.columns, -1, -1, -1) for side in operands)
+            for columns in stacks:
+                count = columns.stop - columns.start
+                left = lefts[columns].transpose(0, 1)
+                stacked = scratch.copy("stack", left).flatten(1, 2) if count > 1 else left[:, 0]
+                out = scratch.take("block", (count * lefts.shape[2], rights.shape[3]), lefts)
+                for n, pair in enumerate(zip(stacked, rights[columns.start]), span.start):
+                    yield columns, slice(n, n + 1), matmul(*pair, out).view(count, 1, *self.shape)

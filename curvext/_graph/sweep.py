@@ -45,10 +45,11 @@ def sweep(
                 edge = op.input(slot)
                 if edge in disposable:
                     cotangents[edge].add_(cotangent)
-                    continue
-                if reuses and _is_fresh(op, slot) and cotangent.dtype == edge.dtype and edge not in cotangents:
+                elif reuses and _is_fresh(op, slot) and cotangent.dtype == edge.dtype:
+                    cotangents[edge] = cotangent.add_(cotangents[edge]) if edge in cotangents else cotangent
                     disposable.add(edge)
-                add_into(cotangents, edge, cotangent)
+                else:
+                    add_into(cotangents, edge, cotangent)
             reading.release(op.checkpointed)
     return cotangents
 

@@ -1,5 +1,7 @@
 """The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
 
+from math import prod
+
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -10,6 +12,8 @@ from curvext._graph.ops import Op, Shape
 from curvext._layers.rule import all_but_channels, rule
 from curvext._memory import at_least_float32
 from curvext._samples.rows import Rows
+
+_WORTH_A_CALL = 2**15  # Elements of a column from which a fused call for each beats plain operations on all.
 
 
 def _before_normalized(op: Op, slot: int) -> Shape:
@@ -58,14 +62,10 @@ def _group_norm_by_row(op: Op, cotangent: Tensor) -> Tensor:
 
 @rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
 def group_norm(op: Op, slot: int, cotangent: Tensor, rows: Rows) -> Form:
-    if (
-        len(cotangent) == 1
-        and cotangent.dtype == op.dtypes[0]
-        and cotangent.itemsize >= 4
-        and not torch.is_grad_enabled()
-    ):
-        by_row = _group_norm_by_row(op, cotangent[0])
-        return Dense(rows.summed(by_row.view(1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+    is_large = len(cotangent) == 1 or prod(op.shape) >= _WORTH_A_CALL
+    if is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled():
+        by_row = torch.stack([_group_norm_by_row(op, column) for column in cotangent])
+        return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
     grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.saved("group"))
     standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
