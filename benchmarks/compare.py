@@ -24,7 +24,7 @@ ON_REQUEST = {("distilgpt2", "SumGradSquared"), ("distilgpt2", "Variance")}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = common_parser("compare", __doc__, [*SMALL_WORKLOADS, "distilgpt2"], seconds=1)
+    parser = common_parser("compare", __doc__, [*SMALL_WORKLOADS, "distilgpt2"], seconds=2)
     parser.add_argument("--quantity", nargs="+", choices=QUANTITIES)
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--resume", action="store_true", help="measure only the cells that have no saved result")

@@ -6,6 +6,7 @@ sent backward, give the gradient or a square root of the GGN.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +23,9 @@ def gradient_column(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Ten
     yield _residual(logits, targets) / terms
 
 
-def sampled_column(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Tensor]:
-    yield _residual(logits, torch.distributions.Categorical(logits=logits).sample()) / terms**0.5
+def sampled_columns(logits: Tensor, targets: Tensor, terms: int, draws: int) -> Iterator[Tensor]:
+    for _ in range(draws):
+        yield _residual(logits, torch.distributions.Categorical(logits=logits).sample()) / terms**0.5
 
 
 def exact_columns(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Tensor]:
@@ -49,8 +51,8 @@ def first_order(task: Task) -> dict[str, Reference]:
 
 
 def sampled_diagonal(task: Task) -> dict[str, Reference]:
-    _, squared_norms = _sample_by_sample(task, sampled_column)
-    return {"DiagGGNMC": {name: _noisy_sum(shares) for name, shares in squared_norms.items()}}
+    _, squared_norms = _sample_by_sample(task, partial(sampled_columns, draws=_draws(task)))
+    return {"DiagGGNMC": {name: _noisy_sum(shares, _draws(task)) for name, shares in squared_norms.items()}}
 
 
 def exact_diagonal(task: Task) -> dict[str, Reference]:
@@ -61,10 +63,11 @@ def exact_diagonal(task: Task) -> dict[str, Reference]:
 
 
 def sampled_factors(task: Task) -> dict[str, Reference]:
-    reference, cotangents = _trace_layers(task, sampled_column)
+    reference, cotangents = _trace_layers(task, partial(sampled_columns, draws=_draws(task)))
+    shares = defaultdict(list)
     for key, s in cotangents:
-        reference[key] = _noisy_sum(s.square().sum((1, 2)))
-    return {"KFAC": reference}
+        shares[key].append(s.square().sum((1, 2)))
+    return {"KFAC": reference | {key: _noisy_sum(torch.cat(each), _draws(task)) for key, each in shares.items()}}
 
 
 def exact_factors(task: Task) -> dict[str, Reference]:
@@ -145,11 +148,17 @@ def _by_position(layer: nn.Module, output: Tensor) -> Tensor:
     return channels_last.reshape(len(output), -1, channels_last.shape[-1])
 
 
-def _noisy_sum(shares: Tensor) -> Expected:
-    """The sum of the samples' shares, with room for another draw of it."""
-    standard_error = (2 * len(shares) * shares.var()).sqrt()  # Of the difference between two draws.
-    margin = 0.05 + 1 / len(shares)  # A small batch can underestimate its own spread.
-    return Expected(shares.sum(), float(5 * standard_error / shares.sum()) + margin)
+def _draws(task: Task) -> int:
+    """Enough for 32 shares. Those of a pretrained model are skewed, so that a few misjudge both mean and spread."""
+    return -(-32 // len(task.inputs))
+
+
+def _noisy_sum(shares: Tensor, draws: int) -> Expected:
+    """The sum of the samples' shares, averaged over the draws, with room for one more draw of it."""
+    mean, variance_of_draw = shares.sum() / draws, len(shares) / draws * shares.var()
+    standard_error = (variance_of_draw * (1 + 1 / draws)).sqrt()  # Of the difference between the two.
+    margin = 0.05 + 1 / len(shares)  # A few shares can underestimate their own spread.
+    return Expected(mean, float(5 * standard_error / mean) + margin)
 
 
 def _residual(logits: Tensor, labels: Tensor) -> Tensor:

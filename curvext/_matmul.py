@@ -14,16 +14,19 @@ _LEAST_WORK = 2**20  # Multiplications that repay a call to oneDNN.
 _FEWEST_ROWS = 256  # Of a piece of a product, for which the right operand is packed anew.
 
 
+def _onednn_takes(tensor: Tensor) -> bool:
+    is_enabled = _HAS_ONEDNN_KERNELS and torch._C._get_mkldnn_enabled()
+    return is_enabled and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided
+
+
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return (
-        left.numel() * right.shape[1] >= _LEAST_WORK
-        and _HAS_ONEDNN_KERNELS
-        and left.is_cpu
-        and left.dtype == right.dtype == torch.float32
-        and left.layout == right.layout == torch.strided
-        and torch._C._get_mkldnn_enabled()
-        and not is_recording()
-    )
+    is_large = left.numel() * right.shape[1] >= _LEAST_WORK
+    return is_large and _onednn_takes(left) and _onednn_takes(right) and not is_recording()
+
+
+def outruns_autograd(weight: Tensor, rows: int) -> bool:
+    """Tell whether `matmul` gives a linear layer's gradient enough sooner to repay taking it out of autograd's pass."""
+    return rows * weight.numel() >= 64 * _LEAST_WORK and _onednn_takes(weight)
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

@@ -20,6 +20,7 @@ from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Op
 from curvext._graph.sweep import Cotangents
+from curvext._matmul import outruns_autograd
 
 Target = Tensor | GradientEdge
 
@@ -63,7 +64,11 @@ class GradientPass:
                 index = plan.parameter_behind(use) if use.rule and use.rule.is_linear_layer else None
                 if index is None:
                     excluded |= use.edge.op.reach
-                elif has_positions or (Total, ()) in self.tallies[index].reductions:
+                elif (
+                    has_positions
+                    or (Total, ()) in self.tallies[index].reductions
+                    or outruns_autograd(plan.graph.parameters[index], plan.n)
+                ):
                     worthwhile.add(index)
         # A hook on several tensors at once expects them all in one pass.
         return {i for i in worthwhile if not excluded >> i & 1 and not plan.graph.parameters[i]._backward_hooks}
