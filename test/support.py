@@ -11,13 +11,6 @@ from torch import nn
 from curvext import UnsupportedError, extend, extensions, extract
 
 N = 6
-FIRST_ORDER = {
-    extensions.BatchGrad: lambda g: g,
-    extensions.BatchL2Grad: lambda g: g.flatten(1).square().sum(1),
-    extensions.SumGradSquared: lambda g: g.square().sum(0),
-    extensions.Variance: lambda g: g.var(0, correction=0),
-    extensions.BatchDotGrad: lambda g: g.flatten(1) @ g.flatten(1).T,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -38,19 +31,6 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-class Composed(nn.Module):
-    """Named parts, and a `forward(self, ...)` that uses them."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def mlp(middle=None):

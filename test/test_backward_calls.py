@@ -26,10 +26,9 @@ from curvext.extensions import (
     SqrtGGNExact,
     Variance,
 )
+from test.problems.base import Net
 from test.support import (
-    FIRST_ORDER,
     Apply,
-    Composed,
     N,
     as_tensor,
     assert_grad_batch_is_right,
@@ -47,6 +46,7 @@ from test.support import (
     trainable,
     without_garbage_collector,
 )
+from test.trial import FIRST_ORDER
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Using backward.. with create_graph=True")
 
@@ -195,7 +195,7 @@ def test_torch_still_notices_an_input_changed_in_place(step):
 
 
 def test_an_index_changed_after_the_forward_pass_does_not_reorder_the_samples():
-    model = extend(Composed(lambda self, x, order: self.net(x[order]), net=mlp()))
+    model = extend(Net(lambda self, x, order: self.net(x[order]), net=mlp()))
     (x, y), order = batch(), torch.arange(N).roll(1)
     expected = gradients_by_loop(sample_losses(model.net(x), y), trainable(model))
     loss = sample_losses(model(x, order), y[order]).sum()
@@ -398,7 +398,7 @@ def test_a_derivative_by_the_input_alone_leaves_the_results(step):
 
 @pytest.mark.parametrize("extension", every_extension(), ids=name_of)
 def test_an_unreached_parameter_gets_zeros_of_the_usual_shape(extension):
-    model = extend(Composed(lambda self, x: self.used(x), used=nn.Linear(4, 3), unused=nn.Linear(4, 3)))
+    model = extend(Net(lambda self, x: self.used(x), used=nn.Linear(4, 3), unused=nn.Linear(4, 3)))
     x, y = batch()
     with extract(extension):
         F.cross_entropy(model(x), y).backward()
@@ -408,7 +408,7 @@ def test_an_unreached_parameter_gets_zeros_of_the_usual_shape(extension):
 
 
 def test_autograd_grad_keeps_its_options_for_unreached_parameters():
-    model = extend(Composed(lambda self, x: self.used(x), used=nn.Linear(4, 3), unused=nn.Linear(4, 3)))
+    model = extend(Net(lambda self, x: self.used(x), used=nn.Linear(4, 3), unused=nn.Linear(4, 3)))
     x, parameters = batch()[0], trainable(model)
     with extract(BatchL2Grad()):
         with pytest.raises(RuntimeError, match="allow_unused"):
@@ -435,7 +435,7 @@ def tied():
     def forward(self, ids):
         return self.table(ids).tanh() @ self.table.weight.T
 
-    return Composed(forward, table=nn.Embedding(5, 3))
+    return Net(forward, table=nn.Embedding(5, 3))
 
 
 def eval_batch_norm():
@@ -460,10 +460,10 @@ LAYERS = {
     "InstanceNorm": (lambda: nn.InstanceNorm1d(4, affine=True), (4, 3)),
     "BatchNorm": (eval_batch_norm, (4, 3)),
     "PReLU": (lambda: nn.PReLU(4), (4, 3)),
-    "GRU": (lambda: Composed(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(2, 2, batch_first=True)), (3, 2)),
-    "called twice": (lambda: Composed(lambda self, x: self.f(self.f(x).tanh()), f=nn.Linear(4, 4)), (4,)),
+    "GRU": (lambda: Net(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(2, 2, batch_first=True)), (3, 2)),
+    "called twice": (lambda: Net(lambda self, x: self.f(self.f(x).tanh()), f=nn.Linear(4, 4)), (4,)),
     "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)).eval(), (4,)),
-    "Bilinear": (lambda: Composed(lambda self, x: self.f(x, x.sin()), f=nn.Bilinear(3, 3, 2)), (3,)),
+    "Bilinear": (lambda: Net(lambda self, x: self.f(x, x.sin()), f=nn.Bilinear(3, 3, 2)), (3,)),
     "Embedding": (lambda: nn.Embedding(5, 3, padding_idx=0), None),
     "tied Embedding": (tied, None),
 }
@@ -672,7 +672,7 @@ def test_a_sparse_embedding_keeps_its_sparse_grad():
 
 @pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact(), ClippedGrad(0.1), GGNMP()], ids=name_of)
 def test_extension_hook_sees_each_module_once_with_final_results(positions, extension):
-    model = extend(Composed(lambda self, x: self.net(self.f(self.f(x))), f=nn.Linear(4, 4), net=mlp(), idle=mlp()))
+    model = extend(Net(lambda self, x: self.net(self.f(self.f(x))), f=nn.Linear(4, 4), net=mlp(), idle=mlp()))
     (x, y), seen = batch(*positions), {}
 
     def hook(module):
@@ -871,7 +871,7 @@ def test_reduce_averages_over_the_rows_that_each_sample_sends_to_an_expert():
     def route(m, x):
         return x.new_zeros(3, 2, 3).index_put((chosen,), m.expert(x[chosen]))
 
-    model = extend(Composed(route, expert=nn.Linear(4, 3)))
+    model = extend(Net(route, expert=nn.Linear(4, 3)))
     with extract(KFLR(approx="reduce")):
         model(x).square().sum().backward()
     means = torch.stack([x[0].mean(0), x[2, 1]])

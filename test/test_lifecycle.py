@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from curvext import disable, extend, extract, unextend
 from curvext.checks import check_gradient, check_jacobian
 from curvext.extensions import GGNMP, HMP, KFAC, PCHMP, BatchGrad, BatchL2Grad, DiagGGNExact, DiagHessian, Variance
+from test.problems.base import Net
 from test.support import (
     Apply,
-    Composed,
     N,
     as_tensor,
     assert_grad_batch_is_right,
@@ -226,7 +226,7 @@ def test_a_model_that_keeps_an_activation_can_still_be_freed():
         self.last = self.net(x)
         return self.last
 
-    model = extend(Composed(forward, net=mlp()))
+    model = extend(Net(forward, net=mlp()))
     run(model, BatchGrad())
     reference = weakref.ref(model)
     del model
@@ -260,7 +260,7 @@ def test_channels_last():
 
 
 def checkpointed(module):
-    return Composed(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=module)
+    return Net(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=module)
 
 
 @pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact(), KFAC(), DiagHessian(), GGNMP()], ids=name_of)

@@ -32,9 +32,9 @@ from curvext.extensions import (
     SqrtGGNExact,
     SqrtGGNMC,
 )
+from test.problems.base import Net
 from test.support import (
     Apply,
-    Composed,
     N,
     assert_grad_batch_is_right,
     assert_nothing_is_left_active,
@@ -138,7 +138,7 @@ def test_mixing_is_refused_wherever_it_is(place, mixing):
         "between roots": lambda: nn.Sequential(extend(mlp()), mix, extend(nn.Linear(3, 3))),
         "after tokens": lambda: extend(nn.Sequential(Apply(lambda x: x.argmax(1)), nn.Embedding(4, 4), mix, mlp())),
         "after a detach": lambda: extend(nn.Sequential(nn.Linear(4, 4), Apply(torch.detach), mlp(mix))),
-        "in one branch": lambda: extend(Composed(lambda self, x: self.a(x) + self.b(x), a=mlp(), b=mlp(mix))),
+        "in one branch": lambda: extend(Net(lambda self, x: self.a(x) + self.b(x), a=mlp(), b=mlp(mix))),
     }[place]()
     assert_refused(model, F.cross_entropy(model(x), y), BatchL2Grad(), "mixes the samples")
 
@@ -185,15 +185,15 @@ def test_mixing_that_starts_at_a_later_step_is_refused_then(by):
 
 
 def test_mixing_behind_a_gate_that_starts_at_zero_is_refused():
-    gated = Composed(lambda self, h: h + self.gate * h.mean(0), gate=nn.Parameter(torch.zeros(())))
+    gated = Net(lambda self, h: h + self.gate * h.mean(0), gate=nn.Parameter(torch.zeros(())))
     model, (x, y) = extend(mlp(gated)), batch()
     assert_refused(model, F.cross_entropy(model(x), y), BatchGrad(), "module '1'", "mixes the samples")
 
 
 SEQUENCE_LAYERS = {
-    "LSTM": lambda **option: Composed(lambda self, h: self.f(h)[0], f=nn.LSTM(4, 4, **option)),
-    "GRU": lambda **option: Composed(lambda self, h: self.f(h)[0], f=nn.GRU(4, 4, **option)),
-    "attention": lambda **option: Composed(lambda self, h: self.f(h, h, h)[0], f=nn.MultiheadAttention(4, 2, **option)),
+    "LSTM": lambda **option: Net(lambda self, h: self.f(h)[0], f=nn.LSTM(4, 4, **option)),
+    "GRU": lambda **option: Net(lambda self, h: self.f(h)[0], f=nn.GRU(4, 4, **option)),
+    "attention": lambda **option: Net(lambda self, h: self.f(h, h, h)[0], f=nn.MultiheadAttention(4, 2, **option)),
     "encoder": lambda **option: nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, **option),
 }
 
@@ -468,7 +468,7 @@ def test_reentrant_checkpointing_is_refused(region):
         inner = checkpoint(self.net[region], self.net[: region.start](x), use_reentrant=True)
         return self.net[region.stop :](inner)
 
-    model, (x, y) = extend(Composed(forward, net=mlp())), batch()
+    model, (x, y) = extend(Net(forward, net=mlp())), batch()
     assert_refused(model, F.cross_entropy(model(x.requires_grad_()), y), BatchGrad(), "use_reentrant=False")
 
 
@@ -500,7 +500,7 @@ def test_a_function_that_runs_its_own_backward_pass_is_refused(also_called_plain
     def forward(self, h):
         return Recompute.apply(self.f, self.f(h) if also_called_plainly else h)
 
-    model, (x, y) = extend(mlp(Composed(forward, f=nn.Linear(5, 5)))), batch(n=n)
+    model, (x, y) = extend(mlp(Net(forward, f=nn.Linear(5, 5)))), batch(n=n)
     assert_refused(model, F.cross_entropy(model(x), y), BatchGrad(), "calls backward() itself", "use_reentrant=False")
 
 
@@ -617,7 +617,7 @@ def test_an_indefinite_loss_has_no_square_root(extension):
 
 
 def test_kfra_is_refused_outside_a_chain():
-    model, (x, y) = extend(mlp(Composed(lambda self, h: h + self.f(h), f=nn.Linear(5, 5)))), batch()
+    model, (x, y) = extend(mlp(Net(lambda self, h: h + self.f(h), f=nn.Linear(5, 5)))), batch()
     assert_refused(model, F.cross_entropy(model(x), y), KFRA(), "KFRA", "chain", "KFLR")
 
 
@@ -685,7 +685,7 @@ def test_a_model_that_catches_its_own_layers_error():
         except RuntimeError:
             return self.net(x)
 
-    assert_works(extend(Composed(forward, net=mlp())))
+    assert_works(extend(Net(forward, net=mlp())))
 
 
 def test_an_error_in_the_forward_pass_comes_alone():
@@ -698,7 +698,7 @@ def test_an_error_in_the_forward_pass_comes_alone():
 
 
 def with_bilinear():
-    return extend(mlp(Composed(lambda self, h: self.f(h, h.tanh()), f=nn.Bilinear(5, 5, 5))))
+    return extend(mlp(Net(lambda self, h: self.f(h, h.tanh()), f=nn.Bilinear(5, 5, 5))))
 
 
 def test_the_slow_path_is_exact_and_warns_once_with_parameter_reason_and_remedy():
@@ -741,9 +741,9 @@ def test_curvature_in_complex_predictions_is_refused_and_the_remedy_works():
         return m.a(x).view(-1, 2, 2)
 
     x, layer = batch()[0], nn.Linear(4, 4)
-    model = extend(Composed(lambda m, x: torch.view_as_complex(real_pairs(m, x)), a=layer))
+    model = extend(Net(lambda m, x: torch.view_as_complex(real_pairs(m, x)), a=layer))
     assert_refused(model, model(x).abs().square().sum(), DiagGGNExact(), "complex", "view_as_real")
-    model.function = real_pairs
+    model.body = real_pairs
     with extract(DiagGGNExact()):
         torch.view_as_complex(model(x)).abs().square().sum().backward()
     assert_close(layer.bias.diag_ggn_exact, torch.full((4,), 2.0 * N))

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from curvext import explain, extend, extract, register_rule, verify
 from curvext.extensions import KFRA, PCHMP, BatchGrad, DiagGGNExact, Variance
+from test.problems.base import Net
 from test.support import (
-    Composed,
     as_tensor,
     assert_grad_batch_is_right,
     batch,
@@ -35,7 +35,7 @@ def test_explain_gives_rule_uses_axis_and_reason_for_each_trainable_parameter():
 
     frozen = nn.Linear(4, 4).requires_grad_(False)
     parts = {"twice": nn.Linear(4, 4), "slow": nn.Bilinear(4, 4, 3), "idle": nn.Linear(1, 1), "frozen": frozen}
-    model = extend(Composed(forward, **parts))
+    model = extend(Net(forward, **parts))
     report = explain(model(batch()[0]).sum())
     rows = table_rows(report)
     assert str(report).startswith("6 samples")
@@ -79,7 +79,7 @@ def test_verify_agrees_and_leaves_the_model_as_it_was(extension):
 
 
 def test_verify_takes_dropout_and_keyword_inputs():
-    model, (x, y) = extend(Composed(lambda self, data: self.net(data), net=mlp(nn.Dropout()))), batch()
+    model, (x, y) = extend(Net(lambda self, data: self.net(data), net=mlp(nn.Dropout()))), batch()
     assert verify(model, F.cross_entropy, {"data": x}, y, BatchGrad(), Variance(), DiagGGNExact())
 
 
@@ -126,7 +126,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("rule", [as_tensors, as_pair], ids=name_of)
 def test_a_rule_serves_every_extension_at_once(rule, use):
-    builtin = Composed(USES[use], f=nn.Linear(4, 4), last=nn.Linear(4, 3))
+    builtin = Net(USES[use], f=nn.Linear(4, 4), last=nn.Linear(4, 3))
     custom, (x, y), found = copy.deepcopy(builtin), batch(2), []
     custom.f = with_rule(rule)(4, 4)
     custom.load_state_dict(builtin.state_dict())

@@ -60,8 +60,8 @@ class Net(nn.Module):
         for name, part in parts.items():
             setattr(self, name, part)
 
-    def forward(self, *inputs):
-        return self.body(self, *inputs)
+    def forward(self, *inputs, **options):
+        return self.body(self, *inputs, **options)
 
 
 class InputFirst(nn.Module):
