@@ -50,7 +50,7 @@ class Convolution(MatrixProduct):
         """Patches cost a copy per tap, which only a product with many output channels or few pixels repays."""
         out_channels, in_channels = self.kernel[0] // self.geometry.groups, self.kernel[1]
         depthwise = self.geometry.groups > 1 and in_channels == 1
-        return depthwise or (in_channels % 8 == 0 and self._pixels >= 4 * out_channels and prod(self.kernel[2:]) > 1)
+        return depthwise or (in_channels % 8 == 0 and self._pixels >= out_channels and prod(self.kernel[2:]) > 1)
 
     def goes_one_by_one(self) -> bool:
         return self.geometry.groups == 1 and not self._prefers_samples_as_groups() and super().goes_one_by_one()
