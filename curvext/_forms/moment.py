@@ -68,6 +68,7 @@ class Moment:
     def result(self) -> Tensor:
         assert self._sum is not None
         for columns in self._unmirrored[:-1]:
-            self._sum[columns, columns.stop :] = self._sum[columns.stop :, columns].T
+            # Reading down the columns of the whole matrix would miss the cache.
+            self._sum[columns, columns.stop :] = self._sum[columns.stop :, columns].contiguous().T
         self._unmirrored = []
         return self._sum

@@ -205,15 +205,14 @@ class Spread(Reduction):
     def after(self, form: Form) -> None:
         if self.n == 1 or not prod(self.shape):
             return
-        total = self.total.result()
-        spread = self.squares.mean().addcmul_(total, total, value=-1 / self.n**2)
-        if not spread.is_cpu:  # Looking for lost digits would stall the device.
-            self.value = spread.clamp(min=0)
+        total, mean_square = self.total.result(), self.squares.mean()
+        if not total.is_cpu:  # Looking for lost digits would stall the device.
+            self.value = mean_square.addcmul_(total, total, value=-1 / self.n**2).clamp(min=0)
             return
-        least = torch.finfo(self.dtype).eps ** 0.5 / self.n**2
-        margin = torch.addcmul(spread, total, total, value=-least, out=self.scratch.take("block", self.shape, total))
-        if not margin.min() < 0:
-            self.value = spread
+        least = torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
+        margin = mean_square.addcmul_(total, total, value=-(1 + least) / self.n**2)
+        if not margin.detach().min() < 0:
+            self.value = margin.addcmul_(total, total, value=least / self.n**2)
             return
         for *_, block in form.blocks(self.scratch):
             self.accumulate((block - total / self.n).square().sum((0, 1)) / self.n)
