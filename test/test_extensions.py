@@ -8,7 +8,7 @@ from torch import nn
 
 from curvext import UnsupportedError, extensions
 from test.problems import PROBLEMS
-from test.trial import FIRST_ORDER, Trial, dense, rows
+from test.trial import FIRST_ORDER, Trial, rows
 
 MC_SAMPLES, MC_TOLERANCE = 1000, 0.3
 APPROXIMATIONS = ["expand", "reduce", "backpack"]
@@ -167,8 +167,7 @@ def test_positive_curvature_is_refused_beyond_elementwise_activations(name):
 def test_kfra_follows_its_recursion(name):
     trial = trial_of(name)
     assert isinstance(trial.problem.model, nn.Sequential)
-    found, expected = trial.result(extensions.KFRA()), trial.reference.kfra_factors()
-    trial.compare({name: dense(f) for name, f in found.items()}, {name: dense(f) for name, f in expected.items()})
+    trial.check_kfra()
 
 
 @pytest.mark.parametrize("name", NOT_CHAINS)

@@ -13,7 +13,7 @@ from torch import nn
 from curvext import _matmul, _memory
 from curvext._forms import correlation, factored, moment, reductions
 from curvext._layers import normalization
-from test.problems.base import InputFirst, Net, classify, parameter
+from test.problems.base import InputFirst, Net, chain, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -125,6 +125,28 @@ def test_convolutions(as_large, family, data, n, chunk, approx):
 @example(nn.Linear, (200, 170), [2, 60], 2**20, None)  # Blocks large enough to be taken one by one.
 def test_linear_layers(as_large, kind, widths, leading, chunk, approx):
     check(lambda: projected(kind(*widths), torch.randn(*leading, widths[0])), chunk, approx, as_large)
+
+
+class FrozenScaledLinear(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight.T, alpha=-0.7)
+
+
+@both_routes
+@pytest.mark.parametrize("kind", [nn.Linear, InputFirst, FrozenScaledLinear])
+@settings(seeded, max_examples=5)
+@given(st.integers(1, 4), st.sampled_from([1, 3, 20]), st.sampled_from([1, 3, 20]))
+@example(3, 200, 4)  # A matrix of several strips.
+def test_kfra_through_matrix_products(as_large, kind, n, inputs, outputs):
+    def make():
+        return chain(nn.Linear(2, inputs), nn.Tanh(), kind(inputs, outputs), x=torch.randn(n, 2))
+
+    with routes_of_large_layers() if as_large else nullcontext():
+        Trial(make, float32=as_large).check_kfra()
 
 
 @settings(seeded, max_examples=15)

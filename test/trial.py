@@ -105,3 +105,7 @@ class Trial:
         exact, empirical = self.results(extensions.KFLR(approx=approx), extensions.EmpiricalKFAC(approx=approx))
         self.check_factors(exact, self.reference.H, approx)
         self.check_factors(empirical, self.reference.empirical, approx)
+
+    def check_kfra(self):
+        found, expected = self.result(extensions.KFRA()), self.reference.kfra_factors()
+        self.compare({name: dense(f) for name, f in found.items()}, {name: dense(f) for name, f in expected.items()})

@@ -31,7 +31,7 @@ class Moment:
                 self.add(rows[span].square().sum(0), scale)
         elif self.width > _STRIP:
             for span in spans(max(len(rows), 1), 4 * chunk_size(rows.device) // self.width):
-                self._add_by_strips(rows[span], scale)
+                self.add_pairs(rows[span], None, scale)
         elif suits_onednn(rows.T, rows) and rows.T.is_contiguous():
             self.add(matmul(rows.T, rows), scale)
         elif len(rows) >= 2 * _PIECES * self.width and len(rows) % _PIECES == 0:
@@ -48,7 +48,8 @@ class Moment:
         else:
             self._sum.add_(value, alpha=scale)
 
-    def _add_by_strips(self, rows: Tensor, scale: float) -> None:
+    def add_pairs(self, rows: Tensor, partners: Tensor | None, scale: float) -> Self:
+        """Add scale · xyᵀ for each row x and its partner y, or itself. The caller knows the sum to be symmetric."""
         keep = self._sum is not None
         if self._sum is None:
             self._sum = allocate((self.width, self.width), rows.dtype, rows.device)
@@ -56,14 +57,16 @@ class Moment:
         self._unmirrored = [slice(start, start + strip) for start in range(0, self.width, strip)]
         by_onednn = suits_onednn(rows.T, rows)
         entries = rows.T.contiguous() if by_onednn else rows.T
+        others = entries if partners is None else partners.T
         for columns in self._unmirrored:
-            total, left, right = self._sum[columns.start :, columns], entries[columns.start :], entries[columns].T
+            total, left, right = self._sum[columns.start :, columns], entries[columns.start :], others[columns].T
             if not by_onednn:
                 total.addmm_(left, right, beta=int(keep), alpha=scale)
             elif keep:
                 total.add_(matmul(left, right), alpha=scale)
             else:
                 torch.mul(matmul(left, right), scale, out=total)
+        return self
 
     def result(self) -> Tensor:
         assert self._sum is not None

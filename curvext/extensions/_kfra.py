@@ -23,7 +23,8 @@ from curvext._graph import kinds
 from curvext._graph.checkpoints import Reading
 from curvext._graph.ops import Edge, Op, below
 from curvext._graph.sweep import Step, sweep
-from curvext._memory import at_least_float32, chunk_size, spans
+from curvext._graph.transposes import matrix_operands
+from curvext._memory import at_least_float32, chunk_size, clone, spans
 from curvext._samples.owners import along, merged, reshaped
 from curvext.extensions._kronecker import MAX_DIM
 
@@ -131,13 +132,16 @@ class _Descent:
         inner = prod(op.shape[2:])
         blocks = curvature.view([len(curvature) // (width * inner), width, inner] * 2)
 
+        def over_positions(equation: str) -> Tensor:
+            return clone(curvature) if len(curvature) == width else contract(equation, blocks)
+
         def finish(index: int, form: Form | None) -> None:
             assert form is not None
             if (parts := factored_parts(form)) is None:
-                self.direct[index] = [contract("aibcjd->ij", blocks).clone()]
+                self.direct[index] = [over_positions("aibcjd->ij")]
                 return
             a = self.moments.factor(self.tallies[index].parameter, parts, "expand", MAX_DIM, self.scratch)
-            b = contract("aibajb->ij", blocks).clone()
+            b = over_positions("aibajb->ij")
             self.direct[index] = [a, b] if parts[0].inputs_first else [b, a]
 
         Collector(self.plan, 1, finish).visit(op, [Edge(op, 0).zeros(1)])
@@ -162,6 +166,10 @@ def _for_all_samples(rows: Tensor, edge: Edge, n: int) -> Tensor:
     return rows[:, None].expand(-1, n, -1).reshape(len(rows), *edge.shape)
 
 
+def _is_left_operand_alone(op: Op, source: Edge) -> bool:
+    return [slot for slot, edge in enumerate(op.inputs) if edge == source] == [len(op.inputs) - 2]
+
+
 def _average_through(link: _Link, source: Edge, curvature: Tensor, n: int) -> Tensor:
     """Return Σₙ JₙᵀGJₙ / N."""
     op, shape, size = link.output.op, link.output.shape, prod(source.shape) // n
@@ -180,6 +188,9 @@ def _average_through(link: _Link, source: Edge, curvature: Tensor, n: int) -> Te
     if kind in kinds.POINTWISE and source.shape == shape:
         slopes = pulled(curvature.new_ones(1, *shape))
         return Moment(size).add_rows(slopes, 1 / n).result().mul_(curvature)
+    if kind in (kinds.MM, kinds.ADDMM) and _is_left_operand_alone(op, source) and shape[0] == n:
+        jacobian = at_least_float32(op.saved("mat2").to_dense()).T
+        return Moment(size).add_pairs(jacobian, one_row_per_sample(curvature), matrix_operands(op)[1]).result()
     if kind in _SAME_FOR_ALL_SAMPLES:
         return one_row_per_sample(one_row_per_sample(curvature).T)
     average = curvature.new_zeros(size, size)
