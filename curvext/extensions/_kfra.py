@@ -167,7 +167,8 @@ def _for_all_samples(rows: Tensor, edge: Edge, n: int) -> Tensor:
 
 
 def _is_left_operand_alone(op: Op, source: Edge) -> bool:
-    return [slot for slot, edge in enumerate(op.inputs) if edge == source] == [len(op.inputs) - 2]
+    operands, _ = matrix_operands(op)
+    return [slot for slot, edge in enumerate(op.inputs) if edge == source] == [min(operands)]
 
 
 def _average_through(link: _Link, source: Edge, curvature: Tensor, n: int) -> Tensor:
