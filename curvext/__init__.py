@@ -1,12 +1,12 @@
 """Per-sample gradients and curvature from one backward pass."""
 
 from curvext import extensions
-from curvext._accumulate import accumulate
+from curvext._datasets.accumulate import accumulate
 from curvext._engine.context import extract
-from curvext._engine.explanation import explain
 from curvext._engine.hooks import disable, extend, unextend
 from curvext._errors import SlowPathWarning, UnsupportedError
-from curvext._layers.user import register_rule
+from curvext._plan.explanation import explain
+from curvext._rules.user import register_rule
 from curvext._verify.report import verify
 
 backpack = extract

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._data.ranks import Group, gather, replica, sum_over_ranks
-from curvext._data.terms import read_terms
+from curvext._datasets.factors import FactorSum
+from curvext._datasets.merging import Parameters, feeding, trainable
+from curvext._datasets.terms import read_terms
 from curvext._engine.hooks import extend
 from curvext._errors import UnsupportedError
-from curvext._merging.base import Parameters, feeding, trainable
-from curvext._merging.factors import FactorSum
+from curvext._options import positive_integer
+from curvext._ranks import Group, gather, replica, sum_over_ranks
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
-from curvext.extensions._options import positive_integer
 from curvext.kronecker import Kronecker
 
 __all__ = ["KFACPreconditioner"]

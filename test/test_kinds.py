@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from curvext._graph import kinds
-from curvext._graph.ops import walk
 from curvext._samples.flow import alignment
 from curvext._samples.owners import along, moved
 from curvext._samples.probe import probe
+from curvext._sweep.graph import Graph
+from curvext._torch import kinds
 
 SHAPE = (3, 3, 3, 4)
 IDS = torch.tensor([2, 0, 0])
@@ -68,7 +68,7 @@ def example(name):
     inputs = [(0.1 + 0.8 * torch.rand(SHAPE, dtype=torch.float64, generator=generator)).requires_grad_() for _ in "xy"]
     output = EXAMPLES[name](*inputs)
     output = output[0] if isinstance(output, tuple) else output
-    return inputs, output, walk([output], {})[0][0].op
+    return inputs, output, (graph := Graph([output]))[graph.roots[0].op]
 
 
 def examples_of(table):

@@ -10,9 +10,12 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from curvext import _matmul, _memory
-from curvext._forms import correlation, factored, moment, reductions
-from curvext._layers import normalization
+from curvext._forms import factored
+from curvext._kernels import correlation, moment
+from curvext._kernels import matmul as _matmul
+from curvext._kernels import memory as _memory
+from curvext._reductions import statistics as reductions
+from curvext._rules import normalization
 from test.problems.base import InputFirst, Net, chain, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 

@@ -39,16 +39,16 @@ def test_explain_gives_rule_uses_axis_and_reason_for_each_trainable_parameter():
     report = explain(model(batch()[0]).sum())
     rows = table_rows(report)
     assert str(report).startswith("6 samples")
-    assert rows["twice.weight"][1:3] == ["2", "0 of [6, 4]"]
+    assert rows["twice.weight"][1:3] == ["2", "axis 0 of [6, 4]"]
     assert rows["slow.weight"][0] == "slow path" and "no rule" in rows["slow.weight"][3]
     assert rows["idle.weight"][1] == "0" and "zeros" in rows["idle.weight"][3]
     assert "frozen.weight" not in rows
 
 
-@pytest.mark.parametrize(("batch_dim", "order"), [(0, "sample by sample"), (1, "interleaved")])
+@pytest.mark.parametrize(("batch_dim", "order"), [(0, "6 in a row for each sample"), (1, "samples take turns")])
 def test_explain_shows_how_samples_are_folded_with_positions(batch_dim, order):
     model = extend(mlp(), batch_dim=batch_dim)
-    assert table_rows(explain(model(batch(6)[0]).sum()))["0.weight"][2] == f"0 of [36, 5] {order}"
+    assert table_rows(explain(model(batch(6)[0]).sum()))["0.weight"][2] == f"axis 0 of [36, 5] ({order})"
 
 
 def test_explain_changes_nothing():

@@ -1,1 +1,1 @@
-"""Recording a forward pass, planning a backward pass from its graph, and running it."""
+"""`extend`, `extract`, and the run of one backward pass."""

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from curvext._engine.explanation import Explanation
 from curvext._engine.gradient_pass import BackwardCall, tensor_of
-from curvext._engine.graph import Graph
-from curvext._engine.plan import Plan
+from curvext._engine.quantity import Quantity
 from curvext._engine.results import remove_results
-from curvext._engine.run import Extension, Run
+from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
-from curvext._graph.modes import Interceptor, leave_mode, unintercepted
+from curvext._plan.explanation import describe
+from curvext._plan.model_graph import ModelGraph
+from curvext._plan.plan import make_plan
+from curvext._torch.modes import Interceptor, leave_mode, unintercepted
+from curvext._torch.nodes import default_cotangents
+from curvext._torch.state import is_transforming
 
 # What each way to start a backward pass calls its roots and their cotangents.
 _ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
@@ -44,7 +47,7 @@ class extract(Interceptor):  # noqa: N801
 
     def __init__(
         self,
-        *extensions: Extension,
+        *extensions: Quantity,
         extension_hook: Callable[[nn.Module], None] | None = None,
         debug: bool = False,
         retain_graph: bool = False,
@@ -65,7 +68,7 @@ class extract(Interceptor):  # noqa: N801
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or is_transforming():
             return func(*args, **kwargs)
         with unintercepted() as outer:
             call = _parse(func, _SIGNATURES[func].bind(*args, **kwargs).arguments)
@@ -90,24 +93,25 @@ class extract(Interceptor):  # noqa: N801
     def _run(self, call: BackwardCall) -> Any:
         call.retain_graph |= self._retain_graph
         wanted = None if call.inputs is None else [t for t in map(tensor_of, call.inputs) if t is not None]
-        graph = Graph(call.roots, wanted)
+        graph = ModelGraph(call.roots, wanted)
         if not graph.parameters and (graph.calls or (wanted is not None and not _any_parameter(wanted))):
             if graph.calls:
                 graph.audit()
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
-        plan = Plan(graph, self._allow_coupling)
+        plan = make_plan(graph, self._allow_coupling)
         if self._debug:
-            print(Explanation(plan))
+            print(describe(graph, plan))
         with graph.locating():
-            return Run(plan, call, self._hook).execute(self._extensions)
+            return Run(graph, plan, call, self._hook).execute(self._extensions)
 
 
 def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
     """Return the call in one form, or None for one that is left to torch."""
     roots, cotangents = (_as_tuple(arguments.get(name)) for name in _ENTRY_POINTS[func])
-    inputs, options = _as_tuple(arguments.get("inputs")), None
+    inputs = _as_tuple(arguments.get("inputs"))
+    options: dict[str, Any] | None = None
     if not roots or not all(isinstance(root, GradientEdge) or root.requires_grad for root in roots):
         return None
     if func is torch.autograd.grad:
@@ -116,17 +120,17 @@ def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
         if arguments.get("is_grads_batched"):
             raise UnsupportedError("extract() takes one gradient per pass. Loop instead of is_grads_batched=True.")
         options = {name: arguments[name] for name in ("allow_unused", "materialize_grads") if name in arguments}
-    filled = torch.autograd._make_grads(roots, cotangents or (None,) * len(roots), is_grads_batched=False)
+    filled = default_cotangents(roots, cotangents or (None,) * len(roots))
     create_graph = bool(arguments.get("create_graph"))
     retain_graph = create_graph if arguments.get("retain_graph") is None else arguments["retain_graph"]
-    return BackwardCall(roots, filled, inputs, bool(retain_graph), create_graph, options)  # type: ignore[arg-type]
+    return BackwardCall(roots, filled, inputs, bool(retain_graph), create_graph, options)
 
 
 def require_extensions(extensions: tuple) -> None:
     for extension in extensions:
-        if isinstance(extension, type) and issubclass(extension, Extension):
+        if isinstance(extension, type) and issubclass(extension, Quantity):
             raise TypeError(f"Pass an instance, {extension.__name__}(), not the class.")
-        if not isinstance(extension, Extension):
+        if not isinstance(extension, Quantity):
             raise TypeError(f"Expected extensions from curvext.extensions, each as an argument, not {extension!r}.")
     savefields = [extension.savefield for extension in extensions]
     if twice := {name for name in savefields if savefields.count(name) > 1}:

@@ -1,6 +1,6 @@
 """`extend`, and the two hooks that it adds to every module.
 
-Pickled models name `Extended`, `before_forward` and `after_forward` by this module's path, so those must stay here.
+Pickled models name `Extended`, `before_forward` and `after_forward` by this module's path, so they must stay here.
 """
 
 import sys
@@ -12,34 +12,23 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 from torch.utils.hooks import RemovableHandle
 
-from curvext._engine.recording import Recorder, Scored, note, tensors_in
 from curvext._engine.results import remove_all_results
-from curvext._graph.modes import leave_mode
-from curvext._graph.ops import next_sequence_number
-from curvext._layers.user import tap
+from curvext._record.marks import MARK, Extended
+from curvext._record.recorder import Recorder, Scored, note, tensors_in
+from curvext._rules.user import tap
+from curvext._torch.modes import leave_mode
+from curvext._torch.modules import Loss
+from curvext._torch.nodes import next_sequence_number
+from curvext._torch.state import is_transforming
 
 M = TypeVar("M", bound=nn.Module)
-_MARK = "_curvext"
-_models: weakref.WeakSet["Extended"] = weakref.WeakSet()  # Lets a part that is called alone find its whole.
-
-
-class Extended:
-    """The mark on an extended module. `model` is the module itself if it was the one given to `extend`."""
-
-    def __init__(self, model: nn.Module | None, batch_dim: int, handles: list[RemovableHandle]) -> None:
-        self.model = None if model is None else weakref.ref(model)
-        self.batch_dim, self.handles = batch_dim, handles
-        if model is not None:
-            _models.add(self)
-
-    def __reduce__(self) -> tuple:
-        return Extended, (self.model and self.model(), self.batch_dim, self.handles)
 
 
 class _State(threading.local):
+    """What this thread is recording."""
+
     recorder: Recorder | None = None
     disabled = False
 
@@ -64,11 +53,11 @@ def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch
     for name, part in module.named_modules():
         if part is not module and isinstance(part, torch.jit.ScriptModule):  # It takes no hooks, and needs none.
             continue
-        mark = vars(part).get(_MARK)
+        mark = vars(part).get(MARK)
         handles = mark.handles if mark else _add_hooks(part)
         is_model = part is module and (mark is None or mark.model is not None)
         axis = (mark.batch_dim if mark else 0) if batch_dim is None else batch_dim
-        vars(part)[_MARK] = Extended(part if is_model else None, axis, handles)
+        vars(part)[MARK] = Extended(part if is_model else None, axis, handles)
         if debug:
             print(f"Extended {name or 'the root'}: {type(part).__name__}")
     return module
@@ -91,7 +80,7 @@ def unextend(module: M) -> M:
 
 
 def _remove_hooks(module: nn.Module) -> None:
-    if mark := vars(module).pop(_MARK, None):
+    if mark := vars(module).pop(MARK, None):
         for handle in mark.handles:
             handle.remove()
 
@@ -115,10 +104,10 @@ def _recording(enabled: bool) -> Iterator[None]:
 @contextmanager
 def extended(model: nn.Module) -> Iterator[None]:
     """Record the model's forward passes for a while, whether or not it is extended."""
-    plain = [] if _MARK in vars(model) else [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    plain = [part for part in plain if _MARK not in vars(part)]
+    plain = [] if MARK in vars(model) else [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    plain = [part for part in plain if MARK not in vars(part)]
     for part in plain:
-        vars(part)[_MARK] = Extended(part if part is model else None, 0, _add_hooks(part))
+        vars(part)[MARK] = Extended(part if part is model else None, 0, _add_hooks(part))
     try:
         with _recording(True):
             yield
@@ -127,19 +116,10 @@ def extended(model: nn.Module) -> Iterator[None]:
             _remove_hooks(part)
 
 
-def whole_model(root: nn.Module) -> nn.Module:
-    """Return the extended model that a called module is part of."""
-    mark = vars(root).get(_MARK)
-    if mark is None or mark.model:
-        return root
-    models = (model for other in list(_models) if other.model and (model := other.model()) is not None)
-    return next((model for model in models if any(part is root for part in model.modules())), root)
-
-
 def _steps_aside() -> bool:
     if torch.compiler.is_compiling():
         return True
-    return _state.disabled or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return _state.disabled or is_transforming() or torch.jit.is_tracing()
 
 
 def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
@@ -150,9 +130,9 @@ def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
         leave_mode(recorder)
         recorder = _state.recorder = None
     if recorder is None:
-        if not torch.is_grad_enabled() or (isinstance(module, _Loss) and not _has_parameters(module)):
+        if not torch.is_grad_enabled() or (isinstance(module, Loss) and not _has_parameters(module)):
             return
-        recorder = _state.recorder = Recorder(module, vars(module)[_MARK].batch_dim, (args, kwargs), sys._getframe(1))
+        recorder = _state.recorder = Recorder(module, vars(module)[MARK].batch_dim, (args, kwargs), sys._getframe(1))
         recorder.__enter__()
     recorder.open.append((module, next_sequence_number()))
 
@@ -161,7 +141,7 @@ def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = Non
     if _steps_aside():
         return None
     recorder = _state.recorder
-    if isinstance(module, _Loss):
+    if isinstance(module, Loss):
         _note_loss((args, kwargs), output)
     if not recorder or not recorder.open or recorder.open[-1][0] is not module:
         return None

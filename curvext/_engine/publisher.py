@@ -2,20 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import nn
 
-from curvext._engine.graph import Graph
+from curvext._engine.quantity import Reader
 from curvext._engine.results import store
-
-Reader = Callable[[int], Any]
+from curvext._plan.model_graph import ModelGraph
 
 
 class Publisher:
+    """Takes the parameters in the order in which they become `ready`."""
+
     def __init__(
         self,
-        graph: Graph,
+        graph: ModelGraph,
         readers: Mapping[str, Reader],
         hook: Callable[[nn.Module], None] | None,
         waits_for_all: bool,
@@ -28,8 +28,9 @@ class Publisher:
         self._awaited: dict[nn.Module, int] = {}
         self._holders: dict[int, list[nn.Module]] = defaultdict(list)  # Children come before their parents.
         position = {id(p): i for i, p in enumerate(self.parameters)}
-        for model in graph.models if hook else ():
-            self._count(model, position)
+        if hook:
+            for model in graph.models:
+                self._count(model, position)
 
     def _count(self, module: nn.Module, position: dict[int, int]) -> None:
         if module in self._awaited:

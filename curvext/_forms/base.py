@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from curvext._memory import Scratch, at_least_float32, chunk_size, even_spans, spans
+from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, even_spans, spans
 
 _LONGEST_FOR_NORM = 2**14  # `vector_norm` needs no temporary, but loses digits on long vectors.
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from curvext._forms.base import Form
 from curvext._forms.factored import MatrixProduct
-from curvext._forms.geometry import Geometry
 from curvext._forms.outer import Outer
 from curvext._forms.patches import Patches
 from curvext._forms.sides import Pixels, Side
-from curvext._memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
+from curvext._kernels.geometry import Geometry
+from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
 
 
 class Convolution(MatrixProduct):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from curvext._forms.base import Form
 from curvext._forms.sides import Side
-from curvext._matmul import matmul
-from curvext._memory import Scratch, chunk_size, library_chunk_size, spans
+from curvext._kernels.matmul import matmul
+from curvext._kernels.memory import Scratch, chunk_size, library_chunk_size, spans
 
 _WORK_PER_THREAD = 2**19  # Multiplications from which one sample's product is worth a call of its own.
 

@@ -10,7 +10,7 @@ from curvext._forms.base import Form
 from curvext._forms.factored import Factored
 from curvext._forms.outer import Outer
 from curvext._forms.sides import OneHot, Side, Vectors
-from curvext._memory import Scratch, at_least_float32
+from curvext._kernels.memory import Scratch, at_least_float32
 
 
 class Indexed(Factored):

@@ -10,10 +10,10 @@ from torch import Tensor
 from curvext._forms.base import Dense, Form
 from curvext._forms.indexed import Indexed
 from curvext._forms.outer import Outer
-from curvext._memory import Scratch
+from curvext._kernels.memory import Scratch
 
 
-class Sum(Form):
+class Joined(Form):
     """Uses whose forms cannot be joined into one."""
 
     def __init__(self, parts: Sequence[Form]) -> None:
@@ -30,14 +30,14 @@ class Sum(Form):
             block = block.clone()
         return reduce(lambda block, part: part.add_to(block, columns, samples), others, block)
 
-    def reshaped(self, shape: Sequence[int]) -> "Sum":
-        return Sum([part.reshaped(shape) for part in self.parts])
+    def reshaped(self, shape: Sequence[int]) -> "Joined":
+        return Joined([part.reshaped(shape) for part in self.parts])
 
     def transposed(self) -> Form:
-        return Sum([part.transposed() for part in self.parts])
+        return Joined([part.transposed() for part in self.parts])
 
     def picked(self, samples: Sequence[int]) -> Form:
-        return Sum([part.picked(samples) for part in self.parts])
+        return Joined([part.picked(samples) for part in self.parts])
 
     def total(self, weights: Tensor | None = None) -> Tensor | None:
         if not all(isinstance(part, Outer | Indexed) for part in self.parts):
@@ -58,10 +58,10 @@ def join(forms: Sequence[Form]) -> Form:
         return forms[0]
     alike = defaultdict(list)
     for form in forms:
-        for part in form.parts if isinstance(form, Sum) else [form]:
+        for part in form.parts if isinstance(form, Joined) else [form]:
             alike[_likeness(part)].append(part)
     parts = sorted(map(_join_alike, alike.values()), key=lambda part: isinstance(part, Indexed))
-    return parts[0] if len(parts) == 1 else Sum(parts)
+    return parts[0] if len(parts) == 1 else Joined(parts)
 
 
 def _likeness(form: Form) -> object:

@@ -9,8 +9,8 @@ from torch import Tensor
 from curvext._forms.base import Form, squared_lengths
 from curvext._forms.factored import MatrixProduct
 from curvext._forms.sides import Side, Vectors
-from curvext._matmul import matmul
-from curvext._memory import Scratch, at_least_float32, chunk_size, spans
+from curvext._kernels.matmul import matmul
+from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, spans
 
 
 class Outer(MatrixProduct):

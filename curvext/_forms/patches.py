@@ -5,11 +5,11 @@ from math import prod
 
 from torch import Tensor
 
-from curvext._forms.correlation import correlation_pays, moment_by_correlation
-from curvext._forms.geometry import Geometry
-from curvext._forms.moment import Moment
 from curvext._forms.sides import Side, memory_key
-from curvext._memory import Scratch, clone, spans
+from curvext._kernels.correlation import correlation_pays, moment_by_correlation
+from curvext._kernels.geometry import Geometry
+from curvext._kernels.memory import Scratch, clone, spans
+from curvext._kernels.moment import Moment
 
 
 class Patches(Side):

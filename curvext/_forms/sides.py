@@ -6,8 +6,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curvext._forms.moment import Moment
-from curvext._memory import Scratch, spans
+from curvext._kernels.memory import Scratch, spans
+from curvext._kernels.moment import Moment
 
 
 class Side:

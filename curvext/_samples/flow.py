@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from curvext._graph import kinds
-from curvext._graph.ops import Op, Shape
-from curvext._graph.transposes import matrix_operands
 from curvext._samples.indexing import RowPick
 from curvext._samples.owners import Owners, everything, merged, moved, reshaped, tidy
 from curvext._samples.probe import probe
+from curvext._sweep.ops import LiveOp, Op, Shape
+from curvext._sweep.transposes import matrix_operands
+from curvext._torch import kinds
 
 # For each axis of an input: the output axis that runs in step with it, or None.
 Alignment = tuple[int | None, ...]
 
 
-def flow(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> dict[int, Owners | None]:
+def flow(op: LiveOp, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> dict[int, Owners | None]:
     """Return the layout of each slot. None means that several samples depend on one of its elements."""
     if n == 1:
         return {slot: everything(len(op.input(slot).shape)) for slot in slots}
@@ -52,7 +52,7 @@ def _common_layout(op: Op, outputs: Sequence[Owners | None], n: int) -> Owners |
     # What a pick leaves out may belong to a sample that is absent here, or lie at another offset.
     ndim = len(op.shape)
     keeps_axis = op.kind == kinds.STACK or all(len(edge.shape) == ndim for edge in op.inputs if edge)
-    crosses_samples = keeps_axis and set(op.saved_axes("dim", ndim)) & set(whole.axes)
+    crosses_samples = keeps_axis and set(op.axes("dim", ndim)) & set(whole.axes)
     return whole if len(whole.present) == n and not crosses_samples else None
 
 
@@ -74,15 +74,15 @@ def alignment(op: Op, slot: int) -> Alignment | None:
     if kind in kinds.PER_ITEM:
         return _leading(0 if slot else 1, ndim)
     if kind in (kinds.LAYER_NORM, kinds.RMS_NORM):
-        return _leading(0 if slot else ndim - len(op.saved("normalized_shape")), ndim)
+        return _leading(0 if slot else ndim - len(op.options["normalized_shape"]), ndim)
     if kind in kinds.BATCH_NORM:
         if slot:
             return (1,)
-        return (None, 1, *[None] * (ndim - 2)) if op.saved("training") else _leading(ndim, ndim)
+        return (None, 1, *[None] * (ndim - 2)) if op.options["training"] else _leading(ndim, ndim)
     if kind in kinds.ATTENTION and slot < 3:
         return _same_sizes((0, *[None] * (ndim - 1)), shape, output)
     if kind == kinds.STACK:
-        (new,) = op.saved_axes("dim", len(output))
+        (new,) = op.axes("dim", len(output))
         return tuple(axis + (axis >= new) for axis in range(ndim))
     if kind in kinds.PICKS_ALONG_DIM or kind in kinds.MIXES_ALONG_DIM:
         return _apart_from_dim(op, shape, output)
@@ -98,7 +98,7 @@ def _same_sizes(sources: Sequence[int | None], shape: Shape, output: Shape) -> A
 
 
 def _apart_from_dim(op: Op, shape: Shape, output: Shape) -> Alignment | None:
-    touched = op.saved_axes("dim", len(shape))
+    touched = op.axes("dim", len(shape))
     others = [axis for axis in range(len(shape)) if axis not in touched]
     if len(output) not in (len(shape), len(others)):
         return None

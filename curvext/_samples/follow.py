@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from curvext._graph import kinds
-from curvext._graph.checkpoints import Reading
-from curvext._graph.ops import Edge, Op
-from curvext._graph.second_order import vector_jacobian_product
-from curvext._graph.sweep import call_node
 from curvext._samples.flow import alignment
 from curvext._samples.indexing import RowPick
-from curvext._samples.owners import Owners, merged, moved, reshaped, tidy
-from curvext._samples.tracker import kept_in_place
+from curvext._samples.owners import Owners, kept_in_place, merged, moved, reshaped, tidy
+from curvext._sweep.graph import Graph
+from curvext._sweep.ops import Edge, LiveOp, Op
+from curvext._sweep.second_order import vector_jacobian_product
+from curvext._sweep.sweep import call_node
+from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
 
 
 def follow(
-    ops: Sequence[Op], anchors: dict[Edge, Owners], plausible: Callable[[Edge], list[Owners]]
+    graph: Graph, ops: Sequence[Op], anchors: dict[Edge, Owners], plausible: Callable[[Edge], list[Owners]]
 ) -> dict[Edge, Owners]:
     """Carry layouts forward through the operations, which are given outputs first."""
     known = dict(anchors)
@@ -29,7 +29,7 @@ def follow(
             continue
         given = {slot: known[edge] for slot, edge in enumerate(op.inputs) if edge in known}
         if given:
-            found = _forward(op, given)
+            found = _forward(graph[op], given)
         elif not any(source.has_data for source in op.sources):
             found = [next(iter(plausible(edge)), None) for edge in op.outputs]
         else:
@@ -38,7 +38,7 @@ def follow(
     return known
 
 
-def _forward(op: Op, given: dict[int, Owners]) -> Sequence[Owners | None]:
+def _forward(op: LiveOp, given: dict[int, Owners]) -> Sequence[Owners | None]:
     slot, owners = next(iter(given.items()))
     shape = op.input(slot).shape
     if op.kind in kinds.RESHAPE:
@@ -66,7 +66,7 @@ def _along_aligned_axes(op: Op, slot: int, owners: Owners) -> Owners | None:
     return moved(owners, tuple(sources.index(axis) if axis in sources else None for axis in range(len(op.shape))))
 
 
-def _by_tangents(op: Op, given: dict[int, Owners]) -> list[Owners | None]:
+def _by_tangents(op: LiveOp, given: dict[int, Owners]) -> list[Owners | None]:
     """Send the samples' numbers through a linear operation, bit by bit, by transposing its derivative."""
     with torch.enable_grad(), Reading():
         dummies = [torch.zeros(s, dtype=t, device=op.device, requires_grad=True) for s, t in zip(op.shapes, op.dtypes)]

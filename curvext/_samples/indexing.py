@@ -5,22 +5,22 @@ from math import prod
 import numpy as np
 import torch
 
-from curvext._graph import kinds
-from curvext._graph.checkpoints import Reading
-from curvext._graph.ops import Op, Shape
 from curvext._samples.owners import NOBODY, Owners
+from curvext._sweep.ops import LiveOp, Shape
+from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
 
 
 class RowPick:
     """An indexing of the leading axes. `sources` has the flat input row that each output row is a copy of."""
 
-    def __init__(self, op: Op, indices: tuple) -> None:
+    def __init__(self, op: LiveOp, indices: tuple) -> None:
         shape, count = op.input(0).shape, sum(i.ndim if i.dtype == torch.bool else 1 for i in indices)
         self.rows, self.trailing = shape[:count], (1,) * (len(shape) - count)
         self.sources = torch.arange(prod(self.rows)).view(self.rows)[tuple(i.cpu() for i in indices)].numpy()
 
     @classmethod
-    def of(cls, op: Op) -> "RowPick | None":
+    def of(cls, op: LiveOp) -> "RowPick | None":
         if op.kind != kinds.INDEX:
             return None
         with Reading():

@@ -11,16 +11,19 @@ from itertools import count
 from math import prod
 from typing import NamedTuple
 
-from curvext._graph import kinds
-from curvext._graph.ops import Edge, Op, below
 from curvext._samples.flow import flow
 from curvext._samples.follow import follow
 from curvext._samples.owners import Owners, all_owned, merged, moved, plausible, shifted
+from curvext._sweep.graph import Graph
+from curvext._sweep.ops import Edge, Op, below
+from curvext._torch import kinds
 
 
 @dataclass
-class Batch:
-    """Attributes:
+class Evidence:
+    """What the forward pass knows of the samples.
+
+    Attributes:
     offsets: For each batch size among the calls, the number of its first sample.
     batch_dim: The sample axis of the model's input.
     anchors: Layouts that the forward pass followed from the input.
@@ -49,6 +52,8 @@ class Batch:
 
 @dataclass
 class Layout:
+    """The owners of each tensor, and which operations are owned and which shared."""
+
     owners: dict[Edge, Owners] = field(default_factory=dict)
     owned: set[Op] = field(default_factory=set)  # With coupling allowed, some of these have no owners.
     shared: set[Op] = field(default_factory=set)
@@ -70,18 +75,29 @@ class _Claim(NamedTuple):
 
 
 class Search:
-    """Attributes:
+    """Finds the layout.
+
+    Attributes:
     ops: The model's operations, each before its inputs.
     penalized: Operations that feed a term of the loss that belongs to no sample.
     rowwise: Operations of a layer whose rule promises that its rows do not meet.
     coupling: Whether to let samples mix, each keeping its place.
     """
 
-    def __init__(self, ops: Sequence[Op], batch: Batch, penalized: set[Op], rowwise: set[Op], coupling: bool) -> None:
-        self.ops, self.batch, self.penalized, self.rowwise, self.coupling = ops, batch, penalized, rowwise, coupling
+    def __init__(
+        self, graph: Graph, ops: Sequence[Op], evidence: Evidence, penalized: set[Op], rowwise: set[Op], coupling: bool
+    ) -> None:
+        self.ops, self.evidence, self.penalized, self.rowwise, self.coupling = (
+            ops,
+            evidence,
+            penalized,
+            rowwise,
+            coupling,
+        )
+        self.graph = graph
         self.above_anchor: set[Op] = set()
         self.from_samples: set[Op] = set()  # A gradient flows from here to where several samples entered.
-        anchored = {edge.op: len(owners.present) for edge, owners in batch.anchors.items()}
+        anchored = {edge.op: len(owners.present) for edge, owners in evidence.anchors.items()}
         for op in reversed(ops):
             sources = op.sources
             if op in anchored or not self.above_anchor.isdisjoint(sources):
@@ -100,12 +116,12 @@ class Search:
         raise Mixing(failures[0] if failures else None)
 
     def _guesses(self, predictions: Sequence[Edge]) -> Iterator[dict[Edge, Owners]]:
-        options = {edge: self.batch.plausible(edge) for edge in predictions}
+        options = {edge: self.evidence.plausible(edge) for edge in predictions}
         for i in count():
             if regular := all(options.values()) and (i == 0 or any(i < len(found) for found in options.values())):
                 yield {edge: found[min(i, len(found) - 1)] for edge, found in options.items()}
             if i == 0:
-                known = follow(self.ops, self.batch.anchors, self.batch.plausible)
+                known = follow(self.graph, self.ops, self.evidence.anchors, self.evidence.plausible)
                 followed = {edge: all_owned(known[edge]) for edge in predictions if edge in known}
                 guess = {edge: followed.get(edge) or next(iter(options[edge]), None) for edge in predictions}
                 if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
@@ -136,7 +152,7 @@ class Search:
             for edge, found in zip(op.outputs, outputs):
                 if found:
                     layout.owners[edge] = found
-                    if edge in self.batch.anchors and not merged([found, self.batch.anchors[edge]]):
+                    if edge in self.evidence.anchors and not merged([found, self.evidence.anchors[edge]]):
                         raise Mixing(op)
             for slot, claimed in self._flow(op, outputs).items():
                 if claimed is None or len(claimed.present):
@@ -157,9 +173,9 @@ class Search:
             if all(edge.shape[:1] == op.shape[:1] for edge in fits.values()):
                 rows = {slot: moved(first, (0, *[None] * (len(edge.shape) - 1))) for slot, edge in fits.items()}
                 return dict.fromkeys(slots) | rows
-        found = flow(op, outputs, slots, self.batch.n)
-        for slot, owners in found.items() if self.coupling else ():
-            if owners is None and op.input(slot).op.has_data and op.input(slot).shape == op.shape:
+        found = flow(self.graph[op], outputs, slots, self.evidence.n)
+        for slot, owners in found.items():
+            if self.coupling and owners is None and op.input(slot).op.has_data and op.input(slot).shape == op.shape:
                 found[slot] = first
         return found
 
@@ -182,7 +198,7 @@ class Search:
             return None
         if not self.coupling:
             raise Mixing(objections[0].consumer)
-        return [o or next(iter(self.batch.plausible(edge)), None) for o, edge in zip(outputs, op.outputs)]
+        return [o or next(iter(self.evidence.plausible(edge)), None) for o, edge in zip(outputs, op.outputs)]
 
     def _mixes(self, op: Op, claims: list[_Claim]) -> bool:
         """Tell data that is mixed from data that all samples are meant to share, such as a list of class prompts."""

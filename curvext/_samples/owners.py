@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._graph.ops import Shape
+from curvext._sweep.ops import Shape
 
 NOBODY = -1  # Owns the elements on which no prediction depends.
 remembered = lru_cache(maxsize=1024)
@@ -127,3 +127,15 @@ def plausible(shape: Shape, n: int, batch_dim: int) -> list[Owners]:
             folds = [along(ndim, axis, n, 1, size // n), along(ndim, axis, n, size // n, 1)]
             found += folds if batch_dim == 0 else folds[::-1]
     return list(dict.fromkeys(found))
+
+
+def kept_in_place(owners: Owners, old: Shape, new: Shape, unsure: bool = False) -> Owners | None:
+    """Return the same layout for a new shape, if the sizes up to the sample axis, or else from it on, are the same."""
+    if unsure and any(old.count(old[axis]) > 1 for axis in owners.axes):
+        return None
+    leading, added = owners.axes[-1] + 1 if owners.axes else 0, len(new) - len(old)
+    from_front = old[:leading] == new[:leading]
+    from_back = added > 0 and all(size in (1, new[added + axis]) for axis, size in enumerate(old))
+    if from_front:
+        return moved(owners, tuple(axis if axis < leading else None for axis in range(len(new))))
+    return moved(owners, (None,) * added + tuple(range(len(old)))) if from_back else None

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._graph import kinds
-from curvext._graph.checkpoints import Reading
-from curvext._graph.ops import Op, Shape
-from curvext._graph.sweep import pull
 from curvext._samples.owners import NOBODY, Owners, reshaped, tidy
+from curvext._sweep.ops import LiveOp, Shape
+from curvext._sweep.sweep import pull
+from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
 
 _MIXED = -2
 
 
-def probe(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> list[Owners | None]:
+def probe(op: LiveOp, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> list[Owners | None]:
     """Return the layout of each slot, given those of the outputs. None means that samples meet there."""
     # An outcome is reused only if nothing that the key leaves out could change it.
     if not op.ignores_values or None in op.inputs or op.kind == kinds.AS_STRIDED:
         return _confirm_unchanged(op, outputs, slots) or _experiment(op, outputs, slots, n)
-    options = tuple(getattr(op.node, name) for name in op.attribute_names("_saved_"))
+    options = tuple(op.options.values())
     shapes = (*op.shapes, *(edge.shape for edge in op.inputs if edge))
     outcome = _outcome_cell((op.kind, options, shapes, tuple(outputs), tuple(slots), n))
     if not outcome:
@@ -54,7 +54,9 @@ def _noise(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def _confirm_unchanged(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int]) -> list[Owners | None] | None:
+def _confirm_unchanged(
+    op: LiveOp, outputs: Sequence[Owners | None], slots: Sequence[int]
+) -> list[Owners | None] | None:
     """Return the layouts if the samples simply keep their places, which takes few calls to show."""
     owners, shapes = outputs[0], [op.input(slot).shape for slot in slots]
     if len(outputs) > 1 or not owners or owners.ids.min() == NOBODY or {prod(s) for s in shapes} != {prod(op.shape)}:
@@ -88,7 +90,7 @@ def _codes(n: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @torch.no_grad()
-def _experiment(op: Op, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> list[Owners | None]:
+def _experiment(op: LiveOp, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> list[Owners | None]:
     """Zero the cotangents of some samples in each round, and see which elements turn to zero."""
     takes_part, owner = _codes(n)
     noise = [_noise(s, t, op.device) if layout else None for layout, s, t in zip(outputs, op.shapes, op.dtypes)]

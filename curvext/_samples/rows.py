@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._graph.ops import Shape
-from curvext._memory import at_least_float32
+from curvext._kernels.memory import at_least_float32
 from curvext._samples.owners import NOBODY, Owners, remembered
+from curvext._sweep.ops import Shape
 
 
 class Rows:

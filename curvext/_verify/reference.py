@@ -1,27 +1,28 @@
 """Values from autograd's own engine, by definition and without any rule."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
-from curvext._engine.objective import Objective
-from curvext._engine.products import Jacobian, pull_back
-from curvext._engine.sources import SampledRoot
-from curvext._graph.second_order import differentiable_gradients, require_twice_differentiable
-from curvext._losses.curvature import Curvature
-from curvext._losses.root import Columns
+from curvext._curvature.hessian import Curvature
+from curvext._curvature.jacobian import Jacobian, pull_back
+from curvext._curvature.objective import Objective
+from curvext._curvature.root import Columns
+from curvext._curvature.sources import SampledRoot
+from curvext._sweep.second_order import differentiable_gradients, require_twice_differentiable
 
 
 class Reference:
     """Gradients are computed whole. Curvature costs passes for each entry, so it is computed at a few."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.plan, self.graph = objective, objective.plan, objective.plan.graph
+        self.objective, self.plan, self.graph = objective, objective.plan, objective.graph
         self.jacobian = Jacobian(self.graph, self.plan.cut.predictions, self.graph.parameters)
         with torch.no_grad():
             self.gradient = objective.gradient()
+        self.ggn, self.hessian = cache(self._ggn), cache(self._hessian)
         self._ids = {edge: self.plan.layout.owners[edge].tensor(g.device) for edge, g in self.gradient.items()}
 
     def _own(self, columns: Columns, sample: int) -> Columns:
@@ -43,6 +44,20 @@ class Reference:
         rows = [self.jacobian.transposed_times(self._own(self.gradient, n)) for n in range(self.plan.n)]
         return [torch.stack(column) for column in zip(*rows)]
 
+    def rows(self, index: int) -> Tensor:
+        return self.gradients[index].reshape(self.plan.n, -1)
+
+    @cached_property
+    def norms(self) -> Tensor:
+        """`[N]`, over all parameters."""
+        return torch.cat([self.rows(index).cpu().double() for index in range(len(self.gradients))], 1).norm(dim=1)
+
+    def entries(self, values: Tensor, index: int) -> Tensor:
+        """Read `[..., *p]` at the units."""
+        units = self.units[index]
+        leading = values.shape[: values.ndim - units.ndim + 1]
+        return values.reshape(*leading, -1)[..., units.reshape(len(units), -1).argmax(1)]
+
     @cached_property
     def units(self) -> list[Tensor]:
         """For each parameter, unit vectors `[2, *p]`: at its largest gradient, and at a random entry."""
@@ -55,17 +70,18 @@ class Reference:
         return found
 
     def _tangents(self, index: int) -> Iterable[Columns]:
-        require_twice_differentiable(op for op in self.plan.cut.model if op.reach)
+        require_twice_differentiable(self.graph, (op for op in self.plan.cut.model if op.reach))
         return (self.jacobian.times([unit], slice(index, index + 1)) for unit in self.units[index])
 
-    @cached_property
-    def ggn(self) -> list[Tensor]:
+    def _ggn(self, draws: int | None = None) -> list[Tensor]:
         """For each parameter, `[N, 2]`: the diagonal of each sample's Gauss-Newton matrix at the units."""
+        if draws is not None:
+            return self._sampled_ggn(draws)
         cut = self.plan.cut
-        hessian = Curvature(cut.steps, self.objective.seeds, cut.predictions, self.graph.known)
+        hessian = Curvature(self.graph, cut.steps, self.objective.seeds, cut.predictions)
         return [torch.cat([self._dots(t, hessian @ t) for t in self._tangents(i)]).T for i in range(len(self.units))]
 
-    def sampled_ggn(self, count: int) -> list[Tensor]:
+    def _sampled_ggn(self, count: int) -> list[Tensor]:
         """As `ggn`, from the columns that the generator gives next."""
         with torch.no_grad():
             sweeps = list(SampledRoot(count).sweeps(self.objective))
@@ -76,15 +92,15 @@ class Reference:
 
         return [torch.stack([estimate(t) for t in self._tangents(i)], 1) for i in range(len(self.units))]
 
-    def hessian(self, per_sample: bool) -> list[Tensor]:
+    def _hessian(self, per_sample: bool) -> list[Tensor]:
         """As `ggn`, for the Hessian. Summed over the samples it has one row, and takes N times fewer passes."""
         parts = [self._own(self.gradient, n) for n in range(self.plan.n)] if per_sample else [self.gradient]
         residuals = zip(*map(self._residual, parts))
-        return [(g if per_sample else g.sum(0)) + torch.stack(rows) for g, rows in zip(self.ggn, residuals)]
+        return [(g if per_sample else g.sum(0)) + torch.stack(rows) for g, rows in zip(self.ggn(), residuals)]
 
     def _residual(self, gradient: Columns) -> Iterable[Tensor]:
-        parameters, outputs = self.graph.parameters, [edge.for_autograd() for edge in gradient]
-        slopes = differentiable_gradients(self.graph.ops, outputs, parameters, [g[0] for g in gradient.values()])
+        parameters, outputs = self.graph.parameters, [self.graph.for_autograd(edge) for edge in gradient]
+        slopes = differentiable_gradients(self.graph, outputs, parameters, [g[0] for g in gradient.values()])
         for slope, p, units in zip(slopes, parameters, self.units):
             rows = [pull_back(self.graph, [slope], [p], [unit])[0] for unit in units]
             yield (torch.stack(rows) * units).reshape(2, -1).sum(1).cpu().double()

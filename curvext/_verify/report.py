@@ -10,23 +10,22 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvext import extensions as ext
-from curvext._data.batch import Batch, scratch_buffers
+from curvext._curvature.objective import Objective
+from curvext._datasets.batch import Batch, scratch_buffers
 from curvext._engine.context import extract, require_extensions
-from curvext._engine.graph import Graph
 from curvext._engine.hooks import extended
-from curvext._engine.objective import Objective
-from curvext._engine.plan import Plan
-from curvext._engine.run import Extension
 from curvext._errors import UnsupportedError
-from curvext._graph.second_order import NoSecondDerivative
+from curvext._plan.model_graph import ModelGraph
+from curvext._plan.plan import make_plan
+from curvext._sweep.second_order import NoSecondDerivative
 from curvext._table import table
-from curvext._verify.comparisons import pairs
 from curvext._verify.reference import Reference
-
-_FIRST_ORDER = (ext.BatchGrad, ext.BatchL2Grad, ext.SumGradSquared, ext.Variance, ext.BatchDotGrad, ext.ClippedGrad)
+from curvext.extensions._base import Extension
 
 
 class _Row(NamedTuple):
+    """The outcome for one extension."""
+
     extension: str
     verdict: str
     error: str = "-"
@@ -74,15 +73,15 @@ def verify(
     parameters = [p for p in model.parameters() if p.requires_grad]
     if not parameters:
         raise ValueError("The model has no trainable parameter, so there is nothing to verify.")
-    is_first_order = all(isinstance(extension, _FIRST_ORDER) for extension in extensions)
+    is_first_order = all(extension._is_first_order for extension in extensions)
     with _left_as_it_was(model):
         with extended(model), nullcontext() if is_first_order else sdpa_kernel(SDPBackend.MATH):
             loss = Batch.load((inputs, targets), parameters[0].device).loss(model, loss_fn)
-        graph = Graph([loss], parameters)
+        graph = ModelGraph([loss], parameters)
         dtypes = {dtype for op in graph.ops for dtype in op.dtypes if dtype.is_floating_point}
         tolerance = 3 * max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
         try:
-            reference = Reference(Objective(Plan(graph), [torch.ones_like(loss)]))
+            reference = Reference(Objective(graph, make_plan(graph), [torch.ones_like(loss)]))
         except UnsupportedError as refusal:
             return Report([_Row(type(e).__name__, "REFUSED", detail=str(refusal)) for e in extensions], tolerance)
         return Report([_judge(extension, loss, reference, tolerance) for extension in extensions], tolerance)
@@ -102,6 +101,7 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
 
 def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: float) -> _Row:
     label, graph = type(extension).__name__, reference.graph
+    reference.ggn.cache_clear()  # Sampled columns are drawn anew for each extension.
     try:
         with torch.random.fork_rng(), extract(extension):  # The reference then draws the same columns.
             torch.autograd.grad(loss, graph.parameters, retain_graph=True, allow_unused=True)
@@ -109,7 +109,8 @@ def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: 
         return _Row(label, "REFUSED", detail=str(refusal))
     results = [vars(p).pop(extension.savefield) for p in graph.parameters]
     try:
-        compared = {name: pair for name, pair in zip(graph.names, pairs(extension, results, reference)) if pair}
+        pairs = [extension._compare(result, index, reference) for index, result in enumerate(results)]
+        compared = {name: pair for name, pair in zip(graph.names, pairs) if pair}
     except NoSecondDerivative as lack:
         return _Row(label, "not compared", detail=str(lack))
     if not compared:

@@ -14,11 +14,12 @@ from curvext.extensions._ggn import (
     SqrtGGNExact,
     SqrtGGNMC,
 )
-from curvext.extensions._gradients import BatchDotGrad, BatchGrad, BatchL2Grad, SumGradSquared, Variance
+from curvext.extensions._gradients import BatchDotGrad, BatchGrad, BatchL2Grad, SumGradSquared
 from curvext.extensions._hessian import BatchDiagHessian, DiagHessian
 from curvext.extensions._kfra import KFRA
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC
 from curvext.extensions._products import GGNMP, HMP, PCHMP
+from curvext.extensions._variance import Variance
 
 __all__ = [
     "GGNMP",

@@ -2,24 +2,43 @@
 
 from collections.abc import Iterable
 from math import prod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from curvext._engine.publisher import Reader
+from curvext._datasets.concatenation import Concatenation
+from curvext._datasets.merging import Merger, Parameters
+from curvext._datasets.sums import Sum
+from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
-from curvext._forms.reductions import SampleSquares, Squares, Stack
-from curvext.extensions._options import GaussNewton, chosen_samples, positive_integer, sample_indices
+from curvext._options import chosen_samples, picked, positive_integer, sample_indices
+from curvext._ranks import Group
+from curvext._reductions.statistics import SampleSquares, Squares, Stack
+from curvext.extensions._base import Comparison, GaussNewton
+
+if TYPE_CHECKING:
+    from curvext._verify.reference import Reference
 
 
 class _Sampled:
+    """Takes the number of random columns."""
+
     def __init__(self, mc_samples: int = 1) -> None:
         self.mc_samples = positive_integer("mc_samples", mc_samples)
 
 
 class _Diagonal(GaussNewton):
+    """Squares, summed over columns and samples."""
+
     def _request(self, run: Run) -> Reader:
         return run.need(self._root(run), Squares)
+
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Sum(self, parameters, group)
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return reference.entries(result, index), reference.ggn(self._draws)[index].sum(0)
 
 
 class DiagGGNExact(_Diagonal):
@@ -39,11 +58,19 @@ class DiagGGNMC(_Sampled, _Diagonal):
 
 
 class _SampleDiagonals(GaussNewton):
+    """Squares, summed over columns."""
+
     _cheaper = "DiagGGNExact or DiagGGNMC"
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
         return run.need(self._root(run), SampleSquares)
+
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Concatenation(self, parameters, group)
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return reference.entries(result, index), reference.ggn(self._draws)[index]
 
 
 class BatchDiagGGNExact(_SampleDiagonals):
@@ -63,6 +90,8 @@ class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
 
 
 class _SquareRoot(GaussNewton):
+    """The columns themselves."""
+
     subsampling: list[int] | None
 
     def _columns(self, run: Run) -> int:
@@ -77,6 +106,13 @@ class _SquareRoot(GaussNewton):
                 "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
             )
         return run.need(source, Stack, self._columns(run), samples)
+
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Concatenation(self, parameters, group, degree=0.5, has_columns=True)
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        expected = picked(reference.ggn(self._draws)[index], self.subsampling)
+        return reference.entries(result, index).square().sum(0), expected
 
 
 class SqrtGGNExact(_SquareRoot):

@@ -1,13 +1,22 @@
 """Per-sample gradients and their statistics."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-from curvext._engine.publisher import Reader
-from curvext._engine.run import Extension, Run
-from curvext._engine.sources import Gradient
-from curvext._forms.reductions import Dots, Norms, Spread, Squares, Stack
-from curvext._forms.tally import Reduction
-from curvext.extensions._options import chosen_samples, sample_indices
+from curvext._curvature.sources import Gradient
+from curvext._datasets.concatenation import Concatenation
+from curvext._datasets.merging import Merger, Parameters
+from curvext._datasets.sums import Sum
+from curvext._engine.quantity import Reader
+from curvext._engine.run import Run
+from curvext._options import chosen_samples, picked, sample_indices
+from curvext._ranks import Group
+from curvext._reductions.statistics import Dots, Norms, Squares, Stack
+from curvext._reductions.tally import Reduction
+from curvext.extensions._base import Comparison, Extension
+
+if TYPE_CHECKING:
+    from curvext._verify.reference import Reference
 
 
 class BatchGrad(Extension):
@@ -18,7 +27,7 @@ class BatchGrad(Extension):
             reduction factor.
     """
 
-    savefield = "grad_batch"
+    savefield, _is_first_order = "grad_batch", True
     _cheaper = "BatchL2Grad, Variance, ClippedGrad or BatchDotGrad, subsampling, or an extension_hook that deletes it"
 
     def __init__(self, subsampling: Iterable[int] | None = None) -> None:
@@ -29,8 +38,17 @@ class BatchGrad(Extension):
         stack = run.need(Gradient(), Stack, 1, chosen_samples(self.subsampling, run.n))
         return lambda index: stack(index).squeeze(0)
 
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Concatenation(self, parameters, group)
 
-class _Statistic(Extension):
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return result, picked(reference.gradients[index], self.subsampling)
+
+
+class Statistic(Extension):
+    """One reduction of the gradient."""
+
+    _is_first_order = True
     _reduction: type[Reduction]
 
     def _request(self, run: Run) -> Reader:
@@ -38,25 +56,35 @@ class _Statistic(Extension):
         return run.need(Gradient(), self._reduction)
 
 
-class BatchL2Grad(_Statistic):
+class BatchL2Grad(Statistic):
     """`batch_l2`, `[N]`: the squared norm ‖gₙ‖² of each sample's gradient."""
 
     savefield, _reduction = "batch_l2", Norms
 
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Concatenation(self, parameters, group, degree=2)
 
-class SumGradSquared(_Statistic):
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return result, reference.rows(index).square().sum(1)
+
+
+class SumGradSquared(Statistic):
     """`sum_grad_squared`, `p`: Σₙ gₙ², elementwise."""
 
     savefield, _reduction = "sum_grad_squared", Squares
 
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return Sum(self, parameters, group, degree=2)
 
-class Variance(_Statistic):
-    """`variance`, `p`: Σₙ (gₙ − ḡ)² / N, elementwise, with ḡ the mean of the gₙ. It is never negative."""
-
-    savefield, _reduction = "variance", Spread
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return result, reference.gradients[index].square().sum(0)
 
 
-class BatchDotGrad(_Statistic):
+class BatchDotGrad(Statistic):
     """`batch_dot`, `[N, N]`: the inner products gₙ·gₘ."""
 
     savefield, _reduction = "batch_dot", Dots
+    _unmergeable = "it pairs samples of different batches. Accumulate BatchGrad, and multiply those"
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return result, reference.rows(index) @ reference.rows(index).T

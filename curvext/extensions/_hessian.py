@@ -1,38 +1,49 @@
 """Exact diagonals of the Hessian."""
 
+from typing import TYPE_CHECKING, Any
+
 from torch import Tensor
 
-from curvext._engine.publisher import Reader
-from curvext._engine.residual import Bends, ResidualRoots, residual_diagonal
-from curvext._engine.run import Extension, Run
-from curvext._engine.sources import ExactRoot
-from curvext._forms.reductions import SampleSquares, Squares
-from curvext._graph.second_order import require_twice_differentiable
-from curvext._memory import clone
+from curvext._curvature.residual import Bends, ResidualRoots, residual_diagonal
+from curvext._curvature.sources import ExactRoot
+from curvext._datasets.concatenation import Concatenation
+from curvext._datasets.merging import Merger, Parameters
+from curvext._datasets.sums import Sum
+from curvext._engine.quantity import Reader
+from curvext._engine.run import Run
+from curvext._kernels.memory import clone
+from curvext._ranks import Group
+from curvext._reductions.statistics import SampleSquares, Squares
+from curvext._sweep.second_order import require_twice_differentiable
+from curvext.extensions._base import Comparison, Extension
+
+if TYPE_CHECKING:
+    from curvext._verify.reference import Reference
 
 
 class _HessianDiagonal(Extension):
+    """The Gauss-Newton diagonal, plus what the model's own operations add."""
+
     _per_sample: bool
 
     def _request(self, run: Run) -> Reader:
         if self._per_sample:
             run.plan.require_common_samples(type(self).__name__)
-        require_twice_differentiable(op for op in run.plan.cut.model if op.reach)
+        require_twice_differentiable(run.graph, (op for op in run.plan.cut.model if op.reach))
         reduction, bends = SampleSquares if self._per_sample else Squares, Bends(run.plan)
         gauss_newton = run.need(ExactRoot(), reduction)
         swept = run.need(ResidualRoots(), reduction) if bends.steps else None
         slow: dict[int, Tensor] = {}
 
         def take_slow_path() -> None:
-            for index, parameter in enumerate(run.parameters):
-                if bends.general_reach >> index & 1:
-                    slow[index] = residual_diagonal(run.objective, parameter, self._per_sample)
+            for index in bends.general_reach:
+                slow[index] = residual_diagonal(run.objective, run.parameters[index], self._per_sample)
 
         run.before_pass(take_slow_path)
         for op, reach in bends.general.items():
             run.report_slow(
                 reach,
-                f"the curvature of {op} in {run.plan.graph.locate(op)} cannot be sent through sweeps, so the "
+                f"the curvature of {op} in {run.graph.locate(op)} cannot be sent through sweeps, so the "
                 "Hessian's diagonal takes a pass per entry; DiagGGNExact needs none",
             )
 
@@ -43,6 +54,13 @@ class _HessianDiagonal(Extension):
             return swept(index).add_(gauss_newton(index)) if swept else clone(gauss_newton(index))
 
         return read
+
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return (Concatenation if self._per_sample else Sum)(self, parameters, group)
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        expected = reference.hessian(self._per_sample)[index]
+        return reference.entries(result, index), expected if self._per_sample else expected[0]
 
 
 class DiagHessian(_HessianDiagonal):

@@ -1,18 +1,33 @@
 """Kronecker factors of each parameter's block of the Gauss-Newton matrix or the empirical Fisher."""
 
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from curvext._engine.publisher import Reader
-from curvext._engine.run import Extension, Run
-from curvext._engine.sources import Gradient, Source
-from curvext._forms.factors import Factors
-from curvext.extensions._options import GaussNewton, positive_integer
+from torch import Tensor
+
+from curvext._curvature.sources import Gradient, Source
+from curvext._datasets.factors import FactorSum
+from curvext._datasets.merging import Merger, Parameters
+from curvext._engine.quantity import Reader
+from curvext._engine.run import Run
+from curvext._options import positive_integer
+from curvext._ranks import Group
+from curvext._reductions.factors import MAX_DIM, Factors, SharedMoments
+from curvext.extensions._base import Comparison, Extension, GaussNewton
+
+if TYPE_CHECKING:
+    from curvext._verify.reference import Reference
 
 Approximation = Literal["expand", "reduce", "backpack"]
-MAX_DIM = 16384
 
 
-class _Kronecker(Extension):
+def shared_moments(run: Run) -> SharedMoments:
+    return SharedMoments(exposed=run.hook is not None)
+
+
+class KroneckerFactors(Extension):
+    """Factors of Σ ssᵀ for the columns s of a source."""
+
+    _degree = 1  # In a factor on the loss.
     _cheaper = "a smaller max_dim"
 
     def __init__(self, *, approx: Approximation = "expand", max_dim: int = MAX_DIM) -> None:
@@ -24,10 +39,27 @@ class _Kronecker(Extension):
         return Gradient()
 
     def _request(self, run: Run) -> Reader:
-        return run.need(self._root(run), Factors, self.approx, self.max_dim, run.moments)
+        return self._factors_of(self._root(run), run)
+
+    def _factors_of(self, source: Source, run: Run) -> Reader:
+        return run.need(source, Factors, self.approx, self.max_dim, run.shared(shared_moments))
+
+    def _merger(self, parameters: Parameters, group: Group) -> Merger:
+        return FactorSum(self, parameters, group)
+
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        if len(result) > 1:
+            return None
+        diagonal = result[0] if result[0].ndim == 1 else result[0].diagonal()
+        return reference.entries(diagonal.view(reference.units[index].shape[1:]), index), self._diagonal(
+            index, reference
+        )
+
+    def _diagonal(self, index: int, reference: "Reference") -> Tensor:
+        return reference.ggn(getattr(self, "mc_samples", None))[index].sum(0)
 
 
-class KFLR(GaussNewton, _Kronecker):
+class KFLR(GaussNewton, KroneckerFactors):
     """`kflr`: a list of factors whose `kron` approximates the Gauss-Newton block of the flattened parameter.
 
     A weight `[out, in]` has `[B, A]`, with B from the output's cotangents s and A from the inputs a. One that
@@ -44,7 +76,7 @@ class KFLR(GaussNewton, _Kronecker):
     savefield = "kflr"
 
 
-class KFAC(GaussNewton, _Kronecker):
+class KFAC(GaussNewton, KroneckerFactors):
     """`kfac`: the factors of `KFLR`, with B estimated without bias from random columns s with E[ssᵀ] = H.
 
     Args:
@@ -60,7 +92,7 @@ class KFAC(GaussNewton, _Kronecker):
         super().__init__(approx=approx, max_dim=max_dim)
 
 
-class EmpiricalKFAC(_Kronecker):
+class EmpiricalKFAC(KroneckerFactors):
     """`kfac_emp`: factors of Σₙ gₙgₙᵀ, laid out as those of `KFLR`, with the gradient as the cotangent s.
 
     With the summed log-amplitude of a wave function as the loss, this is the Fisher matrix of variational
@@ -71,4 +103,7 @@ class EmpiricalKFAC(_Kronecker):
         max_dim: As for `KFLR`.
     """
 
-    savefield = "kfac_emp"
+    savefield, _degree = "kfac_emp", 2
+
+    def _diagonal(self, index: int, reference: "Reference") -> Tensor:
+        return reference.entries(reference.gradients[index], index).square().sum(0)

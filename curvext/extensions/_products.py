@@ -2,41 +2,49 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
-from curvext._engine.collector import Collector
-from curvext._engine.objective import Objective, require_predictions
-from curvext._engine.products import Jacobian, pull_back
-from curvext._engine.publisher import Reader
-from curvext._engine.residual import Bends
-from curvext._engine.run import Extension, Run
-from curvext._engine.sources import ExactRoot
+from curvext._curvature.hessian import Curvature
+from curvext._curvature.jacobian import Jacobian, pull_back
+from curvext._curvature.objective import Objective, require_predictions
+from curvext._curvature.residual import Bends
+from curvext._curvature.sources import ExactRoot
+from curvext._engine.quantity import Reader
+from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
 from curvext._forms.base import Form
-from curvext._graph.ops import Edge
-from curvext._graph.second_order import (
+from curvext._kernels.memory import Scratch
+from curvext._plan.collector import Collector
+from curvext._sweep.ops import Edge
+from curvext._sweep.second_order import (
     NoSecondDerivative,
     differentiable_gradients,
     require_twice_differentiable,
 )
-from curvext._graph.sweep import Bundle, add_into, map_columns, sweep
-from curvext._losses.curvature import Curvature
-from curvext._memory import Scratch
+from curvext._sweep.sweep import Bundle, add_into, map_columns, sweep
+from curvext.extensions._base import Comparison, Extension
+
+if TYPE_CHECKING:
+    from curvext._verify.reference import Reference
 
 BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.
 
 
 class _Product(Extension):
+    """A function for each parameter."""
+
+    _unmergeable = "it would keep the graph of every batch. Use curvext.operators"
+
     def _multiplier(self, objective: Objective) -> BlockProduct:
         raise NotImplementedError
 
     def _request(self, run: Run) -> Reader:
         run.call.retain_graph = True
         multiply, parameters = self._multiplier(run.objective), run.parameters
-        reached = set(run.plan.graph.leaves.values()) if run.n and run.plan.cut.predictions else set()
+        reached = set(run.graph.leaves.values()) if run.n and run.plan.cut.predictions else set()
         return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)
 
 
@@ -58,10 +66,10 @@ def _column_by_column(multiply: Callable[[int, Tensor], Tensor]) -> BlockProduct
 
 def _sandwich(objective: Objective, diagonals: dict[Edge, Tensor]) -> BlockProduct:
     """Return the product with JᵀHJ, plus JₖᵀDₖJₖ for diagonals Dₖ at other tensors of the graph."""
-    graph, cut = objective.plan.graph, objective.cut
+    graph, cut = objective.graph, objective.cut
     require_predictions(graph, cut)
     jacobian = Jacobian(graph, list(dict.fromkeys([*cut.predictions, *diagonals])), graph.parameters)
-    hessian = Curvature(cut.steps, objective.seeds, cut.predictions, graph.known)
+    hessian = Curvature(graph, cut.steps, objective.seeds, cut.predictions)
 
     def multiply(index: int, vector: Tensor) -> Tensor:
         tangents = jacobian.times([vector], slice(index, index + 1))
@@ -79,13 +87,17 @@ def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
     product = torch.zeros_like(flat)
 
     def add(sign: int, finished: int, form: Form | None) -> None:
-        for *_, block in form.blocks(Scratch()) if form and finished == index else ():
+        if not form or finished != index:
+            return
+        for *_, block in form.blocks(Scratch()):
             rows = block.reshape(-1, flat.shape[1]).to(flat)
             product.addmm_(flat @ rows.T, rows, alpha=sign)
 
     for columns, place in ExactRoot().sweeps(objective):
-        collector = Collector(objective.plan, len(next(iter(columns.values()))), partial(add, place.sign))
-        sweep(objective.plan.steps, columns, collector.visit)
+        collector = Collector(
+            objective.graph, objective.plan, len(next(iter(columns.values()))), partial(add, place.sign)
+        )
+        sweep(objective.graph, objective.plan.steps, columns, collector.visit)
     return product.view_as(vectors)
 
 
@@ -98,10 +110,13 @@ class GGNMP(_Product):
 
     savefield = "ggnmp"
 
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return reference.entries(result(reference.units[index]), index).diagonal(), reference.ggn()[index].sum(0)
+
     def _multiplier(self, objective: Objective) -> BlockProduct:
         by_jacobian = _sandwich(objective, {})
         try:
-            require_twice_differentiable(op for op in objective.cut.model if op.reach)
+            require_twice_differentiable(objective.graph, (op for op in objective.cut.model if op.reach))
         except NoSecondDerivative:
             return partial(_by_exact_root, objective)
 
@@ -123,15 +138,18 @@ class HMP(_Product):
 
     savefield = "hmp"
 
+    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
+        return reference.entries(result(reference.units[index]), index).diagonal(), reference.hessian(False)[index][0]
+
     def _multiplier(self, objective: Objective) -> BlockProduct:
-        graph = objective.plan.graph
-        require_twice_differentiable(op for op in graph.ops if op.reach)
+        graph = objective.graph
+        require_twice_differentiable(objective.graph, (op for op in graph.ops if op.reach))
 
         @cache
         def slopes() -> Sequence[Tensor | None]:
             with torch.enable_grad():
-                gradient = {edge.for_autograd(): column[0] for edge, column in objective.gradient().items()}
-            return differentiable_gradients(graph.ops, list(gradient), graph.parameters, list(gradient.values()))
+                gradient = {graph.for_autograd(edge): column[0] for edge, column in objective.gradient().items()}
+            return differentiable_gradients(graph, list(gradient), graph.parameters, list(gradient.values()))
 
         def multiply(index: int, vector: Tensor) -> Tensor:
             return pull_back(graph, [slopes()[index]], [graph.parameters[index]], [vector])[0]
@@ -157,11 +175,11 @@ class PCHMP(_Product):
         self.modify = modify
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
-        require_twice_differentiable(op for op in objective.cut.model if op.reach)
+        require_twice_differentiable(objective.graph, (op for op in objective.cut.model if op.reach))
         bends, diagonals = Bends(objective.plan), {}  # type: ignore[var-annotated]
         culprits = list(bends.general)
-        for op, root in () if culprits else bends.roots(objective):
-            if root.members is not None:
+        for op, root in bends.roots(objective):
+            if culprits or root.members is not None:
                 culprits.append(op)
                 break
             for edge, diagonal in root.split(root.weights[None]).items():
@@ -169,7 +187,7 @@ class PCHMP(_Product):
         if culprits:
             raise UnsupportedError(
                 f"PCHMP modifies the curvature of elementwise activations, but {culprits[0]} in "
-                f"{objective.plan.graph.locate(culprits[0])} adds curvature of another kind. Use GGNMP, which is "
+                f"{objective.graph.locate(culprits[0])} adds curvature of another kind. Use GGNMP, which is "
                 "never negative for a convex loss, or HMP."
             )
         return _sandwich(objective, diagonals)

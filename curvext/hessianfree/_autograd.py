@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from curvext._graph.modes import unintercepted
-from curvext._graph.ops import walk
-from curvext._graph.second_order import exact_second_derivatives
+from curvext._sweep.graph import Graph
+from curvext._sweep.second_order import exact_second_derivatives
+from curvext._torch.modes import unintercepted
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -57,7 +57,7 @@ def pull_back(
     if not connected:
         return tuple(torch.zeros_like(x) for x in xs)
     outputs, cotangents = zip(*connected)
-    with unintercepted(), exact_second_derivatives(walk(outputs, {})[1] if create_graph else ()):
+    with unintercepted(), exact_second_derivatives(Graph(outputs if create_graph else ())):
         products = torch.autograd.grad(
             outputs, xs, cotangents, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
         )

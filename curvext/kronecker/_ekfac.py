@@ -6,21 +6,22 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from curvext._data import Data, Reduction
-from curvext._data.ranks import Group
-from curvext._engine.publisher import Reader
+from curvext._datasets.factors import FactorSum
+from curvext._datasets.merging import feed_data, trainable
+from curvext._datasets.passes import Data
+from curvext._datasets.sums import Sum
+from curvext._datasets.weights import LossReduction
+from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
-from curvext._forms import tally
 from curvext._forms.base import Form
 from curvext._forms.indexed import Indexed
 from curvext._forms.outer import Outer
-from curvext._forms.reductions import Squares
-from curvext._merging.base import feed_data, trainable
-from curvext._merging.factors import FactorSum
-from curvext._merging.sums import Sum
+from curvext._ranks import Group
+from curvext._reductions import tally
+from curvext._reductions.factors import MAX_DIM
+from curvext._reductions.statistics import Squares
 from curvext.extensions import KFAC, KFLR
-from curvext.extensions._kronecker import MAX_DIM
-from curvext.extensions._options import GaussNewton
+from curvext.extensions._base import GaussNewton
 from curvext.kronecker._algebra import EigenBlock, Kronecker
 
 
@@ -31,7 +32,7 @@ def ekfac(
     *,
     mc_samples: int | None = None,
     max_dim: int = MAX_DIM,
-    reduction: Reduction = None,
+    reduction: LossReduction = None,
     progress: bool = False,
     group: Group = None,
 ) -> dict[str, EigenBlock]:

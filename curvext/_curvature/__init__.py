@@ -1,0 +1,1 @@
+"""The loss's Hessian, its roots, and the other sources of columns."""

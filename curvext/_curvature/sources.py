@@ -1,0 +1,78 @@
+"""Sources of the columns that sweeps carry from the predictions to the parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from curvext._curvature.objective import Objective
+from curvext._curvature.root import Columns, Root
+from curvext._errors import UnsupportedError
+from curvext._kernels.memory import spans
+from curvext._reductions.tally import Place
+from curvext._sweep.sweep import add_into
+
+Sweeps = Iterator[tuple[Columns, Place]]
+_MOST_WORK = 10**15  # Columns times activations: weeks on a CPU, hours on an accelerator.
+SIGNS = (1, -1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Extensions whose sources are equal share their sweeps."""
+
+    has_one_column: ClassVar[bool] = False
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Gradient(Source):
+    """The gradient. It needs no sweep, since autograd's own pass carries it."""
+
+    has_one_column = True
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class ExactRoot(Source):
+    """Columns s with Σ ±ssᵀ = H."""
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        return exact_sweeps(objective.roots, objective)
+
+
+@dataclass(frozen=True)
+class SampledRoot(Source):
+    """Random columns s with E[Σ ±ssᵀ] = H."""
+
+    count: int
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        for sign in SIGNS:
+            roots = [root for root in objective.roots if root.has(sign)]
+            for span in spans(self.count if roots else 0, objective.columns_per_sweep):
+                columns: Columns = {}
+                for root in roots:
+                    for edge, value in root.sampled(sign, span.stop - span.start, self.count**-0.5).items():
+                        add_into(columns, edge, value)
+                del value  # The sweep frees the columns as it goes.
+                yield columns, Place(span.start, sign)
+
+
+def exact_sweeps(roots: list[Root], objective: Objective) -> Sweeps:
+    parts = [(root, sign, root.width(sign)) for sign in SIGNS for root in roots]
+    count = sum(width for *_, width in parts)
+    if count * sum(prod(op.shape) for op, _ in objective.plan.steps) > _MOST_WORK:
+        raise UnsupportedError(
+            f"The exact curvature of this batch takes {count:,} backward passes, one for each prediction of a sample. "
+            "Use the sampled extension: DiagGGNMC, KFAC or SqrtGGNMC."
+        )
+    offset = 0
+    for root, sign, width in parts:
+        for span in spans(width, objective.columns_per_sweep):
+            yield root.exact(sign, span), Place(offset + span.start, sign)
+        offset += width

@@ -1,0 +1,77 @@
+"""Results with an axis of samples, joined in the order of the batches and then of the ranks."""
+
+from collections.abc import Sequence
+from copy import copy
+
+from torch import Tensor
+
+from curvext._datasets.merging import Adder, Merger, Parameters
+from curvext._engine.quantity import Quantity
+from curvext._engine.run import Run
+from curvext._options import chosen_samples
+from curvext._ranks import Group, gather, sum_over_ranks
+
+
+class Concatenation(Merger):
+    """Its results are `[N, ...]`, or `[V, N, ...]` with `has_columns`. `degree` is as for `Sum`.
+
+    `subsampling` counts over the whole data set. Negative indices and those of other ranks have a meaning only once
+    the samples are counted, so they take a second pass.
+    """
+
+    def __init__(
+        self, extension: Quantity, parameters: Parameters, group: Group, degree: float = 1, has_columns: bool = False
+    ) -> None:
+        super().__init__(extension, parameters, group)
+        self._degree, self._has_columns = degree, has_columns
+        self._wanted: Sequence[int] | None = getattr(extension, "subsampling", None)
+        self._samples = 0
+        # Each batch's `[V, n, ...]`, with the places of its samples in the result.
+        self._pieces: dict[str, list[tuple[Sequence[int], Tensor]]] = {name: [] for name in parameters}
+
+    def request(self, run: Run, weight: float) -> Adder | None:
+        span = range(self._samples, self._samples + run.n)
+        self._samples = span.stop
+        places: Sequence[int] = span
+        extension = copy(self.extension)
+        if self._wanted is not None:
+            places = [place for place, sample in enumerate(self._wanted) if sample in span]
+            vars(extension)["subsampling"] = [self._wanted[place] - span.start for place in places]
+        if not weight or (not places and all(self._pieces.values())):  # One empty piece tells the shape.
+            return None
+        read = extension._request(run)
+
+        def add(name: str, index: int) -> None:
+            piece = read(index) * weight**self._degree
+            self._pieces[name].append((places, piece if self._has_columns else piece[None]))
+
+        return add
+
+    def second_try(self, divisor: float) -> Merger | None:
+        if self._wanted is None:
+            return None
+        first, samples = self._extent()
+        chosen = chosen_samples(list(self._wanted), samples) or ()
+        if self.group is None and list(chosen) == self._wanted:
+            return None
+        merger = Concatenation(self.extension, self.parameters, self.group, self._degree, self._has_columns)
+        merger._wanted = [sample - first for sample in chosen]
+        return merger
+
+    def finish(self, divisor: float) -> dict[str, Tensor]:
+        first, samples = self._extent() if self._wanted is None else (0, len(self._wanted))
+        own = {name: {(len(p), samples, *p.shape[2:]) for _, p in pieces} for name, pieces in self._pieces.items()}
+        shapes, results = gather(own, self.group), {}
+        for name in self.parameters:
+            # Longer sequences have more columns, and a root stays one when columns of zeros are added.
+            joined = self.zeros(name, max(shape for rank in shapes for shape in rank[name]))
+            for places, piece in self._pieces.pop(name):
+                joined[: len(piece), [first + place for place in places]] = piece
+            sum_over_ranks(joined, self.group).div_(divisor**self._degree)
+            results[name] = joined if self._has_columns else joined[0]
+        return results
+
+    def _extent(self) -> tuple[int, int]:
+        """Return the number of this rank's first sample, and how many all ranks have."""
+        counts = gather(self._samples, self.group)
+        return sum(counts[: self.group.rank()]) if self.group else 0, sum(counts)

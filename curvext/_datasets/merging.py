@@ -1,0 +1,111 @@
+"""What a merger is, and how a backward pass feeds it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from curvext._datasets.batch import scratch_buffers
+from curvext._datasets.passes import Data
+from curvext._engine.context import extract
+from curvext._engine.hooks import extended
+from curvext._engine.quantity import Quantity, Reader
+from curvext._engine.results import remove_results
+from curvext._engine.run import Run
+from curvext._errors import UnsupportedError
+from curvext._ranks import Group
+
+Parameters = Mapping[str, Tensor]
+Adder = Callable[[str, int], None]  # Takes in the result of a parameter, given its name and its index in the run.
+
+
+class Merger:
+    """One extension's running result, on one rank.
+
+    The whole loss is Σ (weight / divisor) · batch loss, and the divisor is known only at the end.
+    """
+
+    def __init__(self, extension: Quantity, parameters: Parameters, group: Group) -> None:
+        self.extension, self.parameters, self.group = extension, parameters, group
+
+    def request(self, run: Run, weight: float) -> Adder | None:
+        """Ask a batch's run for what is needed. A batch of weight 0 has samples, but its loss may be NaN."""
+        raise NotImplementedError
+
+    def second_try(self, divisor: float) -> "Merger | None":
+        """Return a merger for another pass, if this one had to guess at totals and was wrong. All ranks agree."""
+        return None
+
+    def finish(self, divisor: float) -> dict:
+        """Return each parameter's result over all ranks, which must all call this."""
+        raise NotImplementedError
+
+    def zeros(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        parameter = self.parameters[name]
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        return torch.zeros(parameter.shape if shape is None else tuple(shape), dtype=dtype, device=parameter.device)
+
+
+class Accumulation(Quantity):
+    """Hands each result to its merger as soon as it is final, so none is stored on a parameter."""
+
+    savefield = "_merged"
+
+    def __init__(self, mergers: Sequence[Merger], weight: float) -> None:
+        self._mergers, self._weight = mergers, weight
+        self._cheaper = "; ".join(merger.extension._cheaper for merger in mergers)
+        self.parameters: Sequence[Tensor] = ()
+
+    def _request(self, run: Run) -> Reader:
+        self.parameters = run.parameters
+        adders = [add for merger in self._mergers if (add := merger.request(run, self._weight))]
+        names = {id(parameter): name for name, parameter in self._mergers[0].parameters.items()}
+
+        def read(index: int) -> None:
+            if (name := names.get(id(self.parameters[index]))) is not None:
+                for add in adders:
+                    add(name, index)
+
+        return read
+
+
+@contextmanager
+def feeding(mergers: Sequence[Merger], weight: float, allow_coupling: bool = False) -> Iterator[None]:
+    """A context in which a backward pass feeds the mergers, which are all for the same parameters."""
+    accumulation = Accumulation(mergers, weight)
+    try:
+        with extract(accumulation, allow_coupling=allow_coupling):
+            yield
+    finally:
+        for parameter in accumulation.parameters:
+            remove_results(parameter, [accumulation.savefield])
+    if not accumulation.parameters:
+        raise UnsupportedError(
+            "The forward pass did not use the parameters that the model had before it. Take off any wrapper that "
+            "replaces them."
+        )
+
+
+def feed_data(data: Data, mergers: Sequence[Merger], description: str) -> float:
+    """Make one pass that leaves `.grad` alone, and return the divisor."""
+
+    def feed(loss: Tensor, weight: float = 0.0) -> None:
+        if not loss.requires_grad:
+            raise UnsupportedError(
+                "On one batch the loss depends on no trainable parameter. Check that nothing detaches it, and that "
+                "each batch reaches a layer that is not frozen."
+            )
+        # Checkpointed layers run again in the backward pass.
+        with scratch_buffers(data.model), feeding(mergers, weight):
+            torch.autograd.grad(loss, list(mergers[0].parameters.values()), allow_unused=True)
+
+    with torch.enable_grad(), extended(data.model):
+        return data.run(lambda forward: forward(), feed, description, uncounted=feed).divisor
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not parameters:
+        raise ValueError("The model has no trainable parameter. Call requires_grad_() on those that you want.")
+    return parameters

@@ -1,3 +1,0 @@
-"""Rules: from the cotangent of an operation's output to the per-sample gradients of its parameter."""
-
-from curvext._layers import broadcast, convolution, embedding, linear, normalization, user  # noqa: F401

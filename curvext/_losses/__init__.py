@@ -1,1 +1,0 @@
-"""Where the model ends and the loss begins, and the roots of the loss's Hessian there."""

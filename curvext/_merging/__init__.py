@@ -1,1 +1,0 @@
-"""Results of several batches and ranks, merged into those of one big batch."""

@@ -1,0 +1,61 @@
+"""Turning the cotangents of one pass into one form per parameter, each as soon as it is complete."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from curvext._forms.base import Form
+from curvext._forms.joined import join
+from curvext._plan.plan import Plan, Use
+from curvext._rules.general import masked, through_shared
+from curvext._sweep.graph import Graph
+from curvext._sweep.ops import Edge, Op
+from curvext._sweep.sweep import Cotangents
+
+
+class Collector:
+    """`finish(index, form)` is called once for each parameter with a use. A form of None is zero."""
+
+    def __init__(self, graph: Graph, plan: Plan, columns: int, finish: Callable[[int, Form | None], None]) -> None:
+        self.graph, self.plan, self.columns, self.finish = graph, plan, columns, finish
+        self._awaited = dict(plan.arrivals)
+        self._arrived: dict[Edge, list[Form]] = defaultdict(list)
+        self._need_nodes: list[Edge] = []
+
+    def visit(self, op: Op, cotangents: Cotangents) -> None:
+        for use in self.plan.uses.get(op, ()):
+            self._deliver(use.edge, self._form(use, cotangents))
+        while self._need_nodes:  # What has to wait must not depend on nodes that will be freed meanwhile.
+            if forms := self._arrived.get(self._need_nodes.pop()):
+                forms[:] = [form.settled() for form in forms]
+
+    def _form(self, use: Use, cotangents: Cotangents) -> Form | None:
+        op = self.graph[use.op]
+        if all(cotangent is None for cotangent in cotangents):
+            if not use.edge.op.reach & self.plan.reused:
+                return None
+            # The uses of one parameter are joined into the same structure in every sweep.
+            cotangents = [edge.zeros(self.columns) for edge in op.outputs]
+        if use.rule and use.rows and (cotangent := cotangents[0]) is not None:
+            if (view := use.rule.view(op)) != op.shape:
+                cotangent = cotangent.reshape(self.columns, *view)
+            form = use.rule.form(op, use.slot, cotangent, use.rows)
+            form.origin = use.op
+            return form
+        return masked(op, use.slot, cotangents, [self.plan.layout.owners.get(e) for e in op.outputs], self.plan.n)
+
+    def _deliver(self, edge: Edge, form: Form | None) -> None:
+        pending = [(edge, form)]
+        while pending:
+            edge, form = pending.pop()
+            op = edge.op
+            if form:
+                self._arrived[edge].append(form)
+                self._need_nodes += [edge] if form.calls_nodes else []
+            self._awaited[op] -= 1
+            if self._awaited[op]:
+                continue
+            forms = [join(parts) if (parts := self._arrived.pop(output, None)) else None for output in op.outputs]
+            if op in self.plan.leaves:
+                self.finish(self.plan.leaves[op], forms[0])
+            for slot in self.plan.onward.get(op, ()):
+                pending.append((op.input(slot), through_shared(self.graph[op], slot, forms) if any(forms) else None))

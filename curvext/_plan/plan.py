@@ -1,0 +1,220 @@
+"""How each parameter gets its per-sample gradients: the uses that it has in the graph, and a rule for each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from curvext._errors import InputError, UnsupportedError
+from curvext._plan.cut import Cut
+from curvext._plan.model_graph import ModelGraph
+from curvext._rules.general import kept_order
+from curvext._rules.rule import Rule, find_rule
+from curvext._rules.user import TAP, interior, rehearse
+from curvext._samples.layout import Layout, Mixing, Search
+from curvext._samples.owners import moved, reshaped
+from curvext._samples.rows import OwnedRows
+from curvext._sweep.ops import Edge, Op, below, reach_of
+from curvext._sweep.parameter_set import NONE, ParameterSet
+from curvext._sweep.sweep import Step
+from curvext._torch import kinds
+
+_ALLOW_COUPLING = "or pass allow_coupling=True to extract() to get each sample's share of the gradient at each layer"
+
+
+class Use(NamedTuple):
+    """A place where something that all samples share enters an operation on samples."""
+
+    op: Op
+    slot: int
+    rule: Rule | None = None  # None is the slow path.
+    rows: OwnedRows | None = None
+
+    @property
+    def edge(self) -> Edge:
+        return self.op.input(self.slot)
+
+    @property
+    def why_slow(self) -> str:
+        if find_rule(self.op, self.slot):
+            return f"samples differ along an axis that the rule for {self.op} does not cover"
+        return f"no rule covers the operation {self.op}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is known of a graph before anything is computed. It holds no tensor and no node.
+
+    Attributes:
+        sizes: The distinct batch sizes of the model's calls.
+        leaves: The index of the parameter at each leaf.
+        steps: The way from the predictions down through the operations on samples.
+        uses: The uses at each of those operations.
+        onward: For each shared operation, the slots that lead on to parameters.
+        arrivals: How many forms each shared operation waits for.
+        used: The parameters with a use.
+        reused: Those with more than one.
+        tapped: The operations inside layers whose registered rule is in force, and that layer's parameters.
+    """
+
+    sizes: tuple[int, ...]
+    leaves: dict[Op, int]
+    cut: Cut
+    layout: Layout
+    steps: list[Step]
+    uses: dict[Op, list[Use]]
+    onward: dict[Op, list[int]]
+    arrivals: dict[Op, int]
+    used: ParameterSet
+    reused: ParameterSet
+    tapped: dict[Op, ParameterSet]
+
+    @property
+    def n(self) -> int:
+        return sum(self.sizes)
+
+    def require_common_samples(self, quantity: str) -> None:
+        if len(self.sizes) > 1:
+            raise UnsupportedError(
+                f"{quantity} is a per-sample quantity, but the model was called on batches of "
+                f"{' and '.join(map(str, self.sizes))} samples. Join them into one batch for a single call, or run a "
+                "backward pass for each."
+            )
+
+    def all_uses(self) -> Iterator[Use]:
+        return (use for uses in self.uses.values() for use in uses)
+
+    def parameter_behind(self, use: Use) -> int | None:
+        """Return the parameter that a use reads as it is, or through transposes, views and casts alone."""
+        op = use.edge.op
+        while kept_order(op) is not None:
+            op = op.input(0).op
+        return self.leaves.get(op)
+
+    @cached_property
+    def indirect(self) -> ParameterSet:
+        """The parameters with a use that is not simply that of a layer's weight."""
+        uses = (
+            use
+            for use in self.all_uses()
+            if not (use.rule and use.rule.factored and self.parameter_behind(use) is not None)
+        )
+        return reach_of(use.edge for use in uses)
+
+    @cached_property
+    def penalized(self) -> ParameterSet:
+        return reach_of(self.cut.penalties)
+
+
+def make_plan(graph: ModelGraph, allow_coupling: bool = False) -> Plan:
+    return _Planner(graph, allow_coupling).plan
+
+
+class _Planner:
+    """Makes one plan, or refuses."""
+
+    def __init__(self, graph: ModelGraph, allow_coupling: bool) -> None:
+        graph.audit()
+        self.graph, self.n = graph, graph.evidence.n
+        self.cut = Cut(graph, graph.outputs, graph.scored)
+        self.steps: list[Step] = []
+        self.uses: dict[Op, list[Use]] = {}
+        self.arrivals: Counter[Op] = Counter()
+        self.reused = self.used = NONE
+        self.tapped: dict[Op, ParameterSet] = defaultdict(ParameterSet)
+        self._interiors = self._closed_interiors()
+        self.layout = self._find_layout(allow_coupling) if self.n and self.cut.predictions else Layout()
+        onward = {}
+        for op in self.cut.model:
+            if op.reach and op in self.layout.owned:
+                self._plan_owned(op)
+            elif op in self.arrivals and op.kind != kinds.LEAF:
+                onward[op] = op.live_slots[:1] if op.kind == TAP else op.live_slots
+                self.arrivals.update(op.input(slot).op for slot in onward[op])
+        self.plan = Plan(
+            tuple(graph.evidence.offsets), graph.leaves, self.cut, self.layout, self.steps, self.uses, onward,
+            dict(self.arrivals), self.used, self.reused, dict(self.tapped),
+        )  # fmt: skip
+
+    def _closed_interiors(self) -> dict[Op, set[Op]]:
+        """Return the inside of each tapped layer, unless gradients can also enter it past the tap."""
+        found = {op: interior(self.graph, op) for op in self.cut.model if op.kind == TAP}
+        return {
+            tap: inside
+            for tap, inside in found.items()
+            if all(
+                op is tap or op in inside or inside.isdisjoint(s for s in op.sources if s.has_data)
+                for op in self.graph.ops
+            )
+        }
+
+    def _find_layout(self, allow_coupling: bool) -> Layout:
+        penalized, rowwise = below(edge.op for edge in self.cut.penalties), set().union(*self._interiors.values())
+        search = Search(self.graph, self.cut.model, self.graph.evidence, penalized, rowwise, allow_coupling)
+        try:
+            return search.find(self.cut.predictions)
+        except Mixing as mixing:
+            raise self._refusal(mixing.op) from None
+
+    def _refusal(self, op: Op | None) -> UnsupportedError:
+        if op is not None and op.kind in kinds.BATCH_NORM:
+            return UnsupportedError(
+                f"Batch norm in training mode mixes the samples in {self.graph.locate(op)}, so none has a gradient "
+                f"of its own. Call eval() on it, use GroupNorm, {_ALLOW_COUPLING}."
+            )
+        if op is not None and op.has_data:
+            return UnsupportedError(
+                f"The operation {op} in {self.graph.locate(op)} mixes the samples, so none has a gradient of its own. "
+                f"If the input has no batch axis, add one; if that is not axis {self.graph.evidence.batch_dim}, pass "
+                f"batch_dim to extend(). Otherwise detach the value that mixes them, {_ALLOW_COUPLING}."
+            )
+        if (late := self.cut.late or op) is not None:
+            names = self.graph.names_in(reach_of(Edge(s, 0) for s in [late, *late.sources] if not s.has_data))
+            return UnsupportedError(
+                f"{', '.join(names)} enters {self.graph.locate(late)} where samples can no longer be told apart. "
+                "Apply it to each sample's loss before the reduction, or leave it out with backward(inputs=...)."
+            )
+        shapes = " and ".join(str(list(edge.shape)) for edge in self.cut.predictions)
+        return InputError(
+            f"The predictions {shapes} have no axis for the {self.n} samples of the input. Either the input has no "
+            "batch axis (add one, or pass batch_dim to extend()), or the model mixes its samples into one result "
+            "(return one for each sample)."
+        )
+
+    def _plan_owned(self, op: Op) -> None:
+        live = [slot for slot in op.live_slots if prod(op.input(slot).shape)]
+        self.steps.append((op, [slot for slot in live if op.input(slot).op in self.layout.owned]))
+        uses = [self._use(op, slot) for slot in live if op.input(slot).op in self.layout.shared]
+        if op.kind == TAP:
+            own = [use for use in uses if use.slot and use.rule and op in self._interiors]
+            if own:
+                rehearse(self.graph[op])
+            for inner in self._interiors.get(op, ()):
+                self.tapped[inner] |= reach_of(use.edge for use in own)
+            uses = own + [use._replace(rule=None) for use in uses if not use.slot]
+        elif op in self.tapped:
+            uses = [use for use in uses if use.edge.op.has_data or use.edge.op.reach - self.tapped[op]]
+        if uses:
+            self.uses[op] = uses
+            self.arrivals.update(use.edge.op for use in uses)
+            for use in uses:
+                self.reused |= self.used & use.edge.op.reach
+                self.used |= use.edge.op.reach
+
+    def _use(self, op: Op, slot: int) -> Use:
+        owners, rule = self.layout.owners.get(Edge(op, 0)), find_rule(op, slot)
+        if not any(edge in self.layout.owners for edge in op.outputs):
+            raise UnsupportedError(
+                f"The output of {op} in {self.graph.locate(op)} has no sample axis, so not even allow_coupling can "
+                f"share out the gradient of {', '.join(self.graph.names_in(op.input(slot).op.reach))}. Freeze it."
+            )
+        if owners and rule and (axes := rule.row_axes(self.graph[op], slot)) is not None:
+            shape = rule.view(op)
+            owners = owners if shape == op.shape else reshaped(owners, op.shape, shape)
+            if not set(owners.axes) <= set(axes):  # Elements that nobody reads may make it seem so.
+                owners = moved(owners, tuple(axis if axis in axes else None for axis in range(len(shape))))
+            if owners:
+                return Use(op, slot, rule, OwnedRows(self.n, shape, axes, owners))
+        return Use(op, slot)

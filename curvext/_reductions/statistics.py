@@ -1,0 +1,250 @@
+"""Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Form, squared_lengths
+from curvext._forms.outer import Outer
+from curvext._kernels.memory import Scratch, allocate, chunk_size, clone, library_chunk_size, output, spans
+from curvext._reductions.tally import Place, Reduction, Tally
+
+_LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
+
+
+def _single_gradients(block: Tensor) -> Sequence[Tensor]:
+    """Return the gradients of a block if they are best taken one by one, and else none."""
+    if block.shape[:2] == (1, 1):
+        return [block[0, 0]]
+    return block.flatten(0, 1).unbind() if block.is_cpu and prod(block.shape[2:]) >= _LARGE else ()
+
+
+class Total(Reduction):
+    """Σₙ gₙ."""
+
+    rides_along = takes_one_column = True
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.total()
+        return self.value is not None
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        gradients = _single_gradients(block)
+        for gradient in gradients:
+            self.accumulate(clone(gradient) if self.value is None else gradient)
+        if not gradients:
+            self.accumulate(block.sum((0, 1)))
+
+
+class Norms(Reduction):
+    """‖gₙ‖²."""
+
+    takes_one_column = True
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n,)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.norms()
+        return self.value is not None
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        self.value = self.zeros(self.n) if self.value is None else self.value
+        rows = block.reshape(1, block.shape[1], prod(self.shape))
+        gradients = _single_gradients(rows)
+        for sample, gradient in enumerate(gradients, samples.start):
+            self.value[sample] = gradient.dot(gradient)
+        if not gradients:
+            self.value[samples] = squared_lengths(rows[0])
+
+
+class Dots(Reduction):
+    """gₙ·gₘ."""
+
+    takes_one_column = True
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n, self.n)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.value = form.dots()
+        if self.value is None:
+            self.value = self._by_tiles(form)
+        return True
+
+    def _by_tiles(self, form: Form) -> Tensor:
+        """Hold two tiles of samples at a time, so that memory does not grow with the batch."""
+        dots, other_scratch = self.zeros(self.n, self.n), Scratch()
+        tiles = list(spans(self.n, 16 * chunk_size(self.device) // max(form.footprint, 1)))
+        for i, tile in enumerate(tiles):
+            held = form.block(slice(0, 1), tile, self.scratch).reshape(tile.stop - tile.start, -1)
+            dots[tile, tile] = held @ held.T
+            for other in tiles[i + 1 :]:
+                products = held @ form.block(slice(0, 1), other, other_scratch).reshape(-1, held.shape[1]).T
+                dots[tile, other], dots[other, tile] = products, products.T
+        return dots
+
+
+class _SumOverColumns(Reduction):
+    """Without positions, squares factor as Σᵥ (s aᵀ)² = (Σᵥ s²)(a²)ᵀ, so all columns share one product."""
+
+    pending: Outer | None = None
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        if isinstance(form, Outer) and form.positions == 1:
+            outputs = form.outputs.square() if form.columns == 1 else form.outputs.square().sum(0, keepdim=True)
+            if self.pending is None:
+                self.pending = form.like(outputs if place.sign > 0 else -outputs, form.inputs)
+            else:
+                self.pending.outputs.add_(outputs, alpha=place.sign)
+            return True
+        if (squared := form.squared()) is not None:
+            self.accumulate(self.evaluate(squared), place.sign)
+        return squared is not None
+
+    def evaluate(self, squared: Form) -> Tensor:
+        raise NotImplementedError
+
+    def result(self) -> Tensor:
+        if (pending := self.pending) is not None:
+            self.pending = None
+            self.accumulate(self.evaluate(pending.like(pending.outputs, pending.inputs.square())))
+        return super().result()
+
+
+class Squares(_SumOverColumns):
+    """Σᵥₙ g²."""
+
+    def evaluate(self, squared: Form) -> Tensor:
+        total = squared.total()
+        assert total is not None
+        return total
+
+    def mean(self) -> Tensor:
+        """Return the result over N, as a tensor of its own."""
+        if (pending := self.pending) is not None and self.value is None and self.users == 1:
+            return self.evaluate(pending.like(pending.outputs / self.n, pending.inputs.square())).to(self.dtype)
+        return torch.div(self.result(), self.n, out=output(self.shape, self.result()))
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        gradients = _single_gradients(block)
+        for gradient in gradients:
+            if self.value is None:
+                self.accumulate(clone(gradient).mul_(gradient), place.sign)
+            else:
+                self.value.addcmul_(gradient, gradient, value=place.sign)
+        if not gradients:
+            for piece in block.split(library_chunk_size(self.device) // max(block[:, 0].numel(), 1) + 1, 1):
+                self.accumulate(piece.square().sum((0, 1)), place.sign)
+
+
+class SampleSquares(_SumOverColumns):
+    """Σᵥ g², for each sample."""
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.result_shape = (self.n, *self.shape)
+
+    def evaluate(self, squared: Form) -> Tensor:
+        out = allocate((1, *self.result_shape), self.dtype, self.device)
+        return (out if squared.write(out) else squared.dense())[0]
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        if self.value is None:
+            self.value = allocate(self.result_shape, self.dtype, self.device).zero_()
+        if len(block) == 1:
+            self.value[samples].addcmul_(block[0], block[0], value=place.sign)
+        else:
+            self.value[samples].add_(block.square().sum(0), alpha=place.sign)
+
+
+class Stack(Reduction):
+    """g itself, `[V, N, *shape]`, for all samples or for some."""
+
+    def __init__(self, tally: Tally, columns: int, samples: Sequence[int] | None) -> None:
+        super().__init__(tally)
+        self.samples, self.written = samples, np.zeros(columns, bool)
+        self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
+
+    def _claim(self, start: int, stop: int) -> Tensor:
+        if self.value is None:
+            self.value = allocate(self.result_shape, self.dtype, self.device)
+        self.written[start:stop] = True
+        return self.value[start:stop]
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        if self.samples is not None and not self.samples:
+            return True
+        picked = form if self.samples is None else form.picked(self.samples)
+        if picked.write(self._claim(place.offset, place.offset + form.columns)):
+            return True
+        if picked is form:
+            return False
+        for columns, samples, block in picked.blocks(self.scratch):
+            self.absorb(block, columns, samples, place)
+        return True
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        self._claim(place.offset + columns.start, place.offset + columns.stop)[:, samples] = block
+
+    def result(self) -> Tensor:
+        if self.value is not None and not self.written.all():
+            self.value[np.flatnonzero(~self.written)] = 0
+        return super().result()
+
+
+class Spread(Reduction):
+    """The variance of gₙ over n, as Σg²/N − ḡ² unless that loses too many digits."""
+
+    takes_one_column = True
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self.squares, self.total = tally.need(Squares), tally.need(Total)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        return True
+
+    def after(self, form: Form) -> None:
+        if self.n == 1 or not prod(self.shape):
+            return
+        total, mean_square = self.total.result(), self.squares.mean()
+        if not total.is_cpu:  # Looking for lost digits would stall the device.
+            self.value = mean_square.addcmul_(total, total, value=-1 / self.n**2).clamp(min=0)
+            return
+        least = torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
+        margin = mean_square.addcmul_(total, total, value=-(1 + least) / self.n**2)
+        if not margin.detach().min() < 0:
+            self.value = margin.addcmul_(total, total, value=least / self.n**2)
+            return
+        for *_, block in form.blocks(self.scratch):
+            self.accumulate((block - total / self.n).square().sum((0, 1)) / self.n)
+
+
+class Kept(Reduction):
+    """The form itself, for a sum whose weights are known only when all parameters are done."""
+
+    takes_one_column = True
+
+    form: Form | None = None
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self.form = form.settled()
+        return True
+
+    def result(self) -> "Kept":
+        return self
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        """Return Σₙ wₙ gₙ, and let go of the form."""
+        form, self.form, weights = self.form, None, weights.to(self.device)
+        self.value = None if form is None else form.total(weights)
+        if form is not None and self.value is None:
+            for _, samples, block in form.blocks(self.scratch):
+                self.accumulate(torch.tensordot(weights[samples].to(block.dtype), block[0], 1))
+        return super().result()

@@ -1,0 +1,55 @@
+"""Matrix products: `nn.Linear`, `F.linear`, `x @ W` and whatever else is built on them."""
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form, Lazy
+from curvext._forms.outer import Outer
+from curvext._kernels.memory import Scratch, at_least_float32
+from curvext._rules.rule import first_axis, rule
+from curvext._samples.rows import Rows
+from curvext._sweep.ops import LiveOp, Op, Shape
+from curvext._sweep.transposes import matrix_operands, scaled
+from curvext._torch import kinds
+
+
+def _is_on_the_right(op: Op, slot: int) -> bool:
+    return slot == len(op.inputs) - 1
+
+
+def _row_axis(op: Op, slot: int) -> Shape:
+    """A weight on the right is reused for each row of the product, one on the left for each column."""
+    return (len(op.shape) - (2 if _is_on_the_right(op, slot) else 1),)
+
+
+def _sides(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    names, coefficient = matrix_operands(op)
+    (other,) = (name for operand, name in names.items() if operand != slot)
+    return rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
+
+
+@rule("linear", [kinds.MM], row_axes=_row_axis, factored=True, is_linear_layer=True)
+@rule("linear", [kinds.ADDMM], (1, 2), row_axes=_row_axis, factored=True, is_linear_layer=True)
+def weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    outputs, inputs = _sides(op, slot, cotangent, rows)
+    return Outer(outputs, inputs, rows.counts, inputs_first=_is_on_the_right(op, slot))
+
+
+@rule("linear", [kinds.BMM], row_axes=_row_axis, factored=True)
+@rule("linear", [kinds.BADDBMM], (1, 2), row_axes=_row_axis, factored=True)
+def stacked_weights(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    (outputs, inputs), on_the_right = _sides(op, slot, cotangent, rows), _is_on_the_right(op, slot)
+    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.counts, inputs_first=on_the_right)
+    if op.shape[0] == 1:  # As einsum writes a plain product.
+        return first.reshaped(op.input(slot).shape)
+
+    def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        operands = at_least_float32(outputs[columns, samples]), at_least_float32(inputs[samples])
+        return torch.einsum("vntgo,ntgi->vngio" if on_the_right else "vntgo,ntgi->vngoi", *operands)
+
+    return Lazy(first, op.input(slot).shape, block)
+
+
+@rule("linear", [kinds.MV], (1,), row_axes=first_axis)
+def vector(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent[..., None] * op.saved("self")))

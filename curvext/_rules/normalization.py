@@ -1,0 +1,84 @@
+"""The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
+
+from math import prod
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form
+from curvext._kernels.memory import at_least_float32
+from curvext._rules.rule import all_but_channels, rule
+from curvext._samples.rows import Rows
+from curvext._sweep.ops import LiveOp, Op, Shape
+from curvext._torch import kinds
+
+_WORTH_A_CALL = 2**15  # Elements of a column from which a fused call for each beats plain operations on all.
+
+
+def _before_normalized(op: Op, slot: int) -> Shape:
+    return tuple(range(len(op.shape) - len(op.options["normalized_shape"])))
+
+
+def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> Tensor:
+    """Return (x − mean) / deviation from the statistics that the node saved, which broadcast to x."""
+    x = at_least_float32(x)
+    if not torch.is_grad_enabled():
+        return x * inverse_deviation if mean is None else (x - mean).mul_(inverse_deviation)
+    # The saved statistics carry no graph, and not every node saves its epsilon.
+    axes = [axis for axis, size in enumerate(inverse_deviation.shape) if size == 1]
+    centred = x if mean is None else x - x.mean(axes, keepdim=True)
+    variance = centred.square().mean(axes, keepdim=True)
+    return centred * (variance + (inverse_deviation**-2 - variance).detach()).rsqrt()
+
+
+@rule("bias", [kinds.LAYER_NORM], (2,), row_axes=_before_normalized)
+@rule("bias", [kinds.GROUP_NORM, *kinds.BATCH_NORM], (2,), row_axes=all_but_channels)
+def shift(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent))
+
+
+@rule("layer norm", [kinds.LAYER_NORM], (1,), row_axes=_before_normalized)
+def layer_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent * _standardized(op.saved("input"), op.saved("result1"), op.saved("result2"))))
+
+
+@rule("RMS norm", [kinds.RMS_NORM], (1,), row_axes=_before_normalized)
+def fused_rms_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    scale = op.saved("result1").reshape([size if axis in rows.axes else 1 for axis, size in enumerate(op.shape)])
+    return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))
+
+
+def _group_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
+    """Torch's fused kernel gives each row's gradient if the rows pose as more channels of a single one."""
+    channels, groups, pixels = op.shape[0] * op.shape[1], op.shape[0] * op.options["group"], op.options["HxW"]
+    tensors = [t.contiguous().view(1, channels, pixels) for t in (cotangent, op.saved("input"))]
+    tensors += [op.saved(name).view(1, groups) for name in ("result1", "result2")]
+    scale = cotangent.new_ones(channels)
+    return torch.ops.aten.native_group_norm_backward(
+        *tensors, scale, 1, channels, pixels, groups, (False, True, False)
+    )[1]
+
+
+@rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
+def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    is_large = len(cotangent) == 1 or prod(op.shape) >= _WORTH_A_CALL
+    if is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled():
+        by_row = torch.stack([_group_norm_by_row(op, column) for column in cotangent])
+        return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+    grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.options["group"])
+    standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
+    return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
+
+
+@rule("batch norm", kinds.BATCH_NORM, (1,), row_axes=all_but_channels)
+def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    def per_channel(name: str) -> Tensor:
+        return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
+
+    if op.options["training"]:
+        standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
+    else:
+        variance = per_channel("running_var") + op.options["eps" if "eps" in op.options else "epsilon"]
+        standardized = (op.saved("input") - per_channel("running_mean")) * variance.rsqrt()
+    return Dense(rows.summed(cotangent * standardized))

@@ -1,0 +1,1 @@
+"""The autograd graph as data, and cotangents carried through it."""

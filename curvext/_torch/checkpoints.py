@@ -1,0 +1,57 @@
+"""Reading the saved tensors of a checkpointed region more than once, for one recomputation.
+
+Torch drops each recomputed tensor at its first use. Here a node and its rule both need it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import _Holder
+
+from curvext._torch.nodes import Node, tensor_names
+
+
+class Reading:
+    """A context in which each region is recomputed once, and its tensors stay until they are released."""
+
+    def __init__(self) -> None:
+        self.filled: list[dict] = []
+
+    def __enter__(self) -> "Reading":
+        self._outer = torch._C._get_graph_exec_group()
+        torch._C._set_graph_exec_group(self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_graph_exec_group(self._outer)
+        self.release(self.filled)
+        self.filled.clear()
+
+    def release(self, slots: Iterable[dict]) -> None:
+        for handles in slots:
+            handles.pop(self, None)
+
+
+class _LastingHandles(dict):
+    """Maps each backward pass to its copy of a saved tensor. Torch stores None to drop the copy."""
+
+    def __setitem__(self, key: Any, handle: Any) -> None:
+        if isinstance(key, Reading):
+            if handle is None:
+                return
+            key.filled.append(self)
+        super().__setitem__(key, handle)
+
+
+def make_rereadable(node: Node) -> list[dict]:
+    """Return the slots of the node's checkpointed tensors, for `Reading.release`."""
+    slots: list[dict] = []
+    for name in tensor_names(node.__class__):
+        raw = getattr(node, f"_raw_saved_{name}")
+        for saved in raw if isinstance(raw, tuple) else (raw,):
+            if saved is not None and saved.unpack_hook is not None and isinstance(holder := saved.data, _Holder):
+                if not isinstance(holder.handles, _LastingHandles):
+                    holder.handles = _LastingHandles(holder.handles)
+                slots.append(holder.handles)
+    return slots

@@ -1,0 +1,24 @@
+"""What tensors know of themselves, and a kernel that has no public name."""
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+
+__all__ = ["keystr", "tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only"]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of."""
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def onednn_is_enabled() -> bool:
+    return torch._C._get_mkldnn_enabled()
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
