@@ -2,16 +2,15 @@
 
 from curvext import extensions
 from curvext._datasets.accumulate import accumulate
-from curvext._engine.context import extract
-from curvext._engine.hooks import disable, extend, unextend
-from curvext._errors import SlowPathWarning, UnsupportedError
+from curvext._engine.context import backpack, extract
+from curvext._engine.hooks import disable, extend, samples, unextend
+from curvext._errors import AssumptionWarning, SlowPathWarning, UnsupportedError
 from curvext._plan.explanation import explain
 from curvext._rules.user import register_rule
 from curvext._verify.report import verify
 
-backpack = extract
-
 __all__ = [
+    "AssumptionWarning",
     "SlowPathWarning",
     "UnsupportedError",
     "accumulate",
@@ -22,6 +21,7 @@ __all__ = [
     "extensions",
     "extract",
     "register_rule",
+    "samples",
     "unextend",
     "verify",
 ]

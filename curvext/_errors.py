@@ -17,6 +17,10 @@ class SlowPathWarning(UserWarning):
     """No rule covers a parameter. Its result is exact, but comes from the slower general path."""
 
 
+class AssumptionWarning(UserWarning):
+    """The result rests on something that could not be established. The message says what, and how to state it."""
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, where Python's default filter shows the message once."""
     frame: FrameType | None = sys._getframe()

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from curvext._curvature.hessian import Curvature
-from curvext._curvature.root import Columns, Root
+from curvext._curvature.root import NOT_FINITE, Columns, Root
 from curvext._errors import UnsupportedError
+from curvext._kernels.cache import on_device, remembered
 from curvext._kernels.memory import chunk_size, spans
+from curvext._samples.codes import noise, telling_scales
 from curvext._samples.owners import NOBODY, Owners
-from curvext._samples.probe import telling_scales
 from curvext._samples.rows import rank_within_sample
 from curvext._sweep.ops import Edge, Shape
 
@@ -27,70 +28,97 @@ class TooDense(UnsupportedError):
     """The Hessian's blocks are too large to factor."""
 
 
-class BlockRoot(Root):
-    """Each term is an eigenpair of a block. All inputs are handled as one flat vector."""
+class Blocks:
+    """Finds how a Hessian splits. All its inputs are handled as one flat vector.
 
-    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners], is_diagonal: bool) -> None:
+    Attributes:
+        samples: The sample of each element.
+    """
+
+    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners]) -> None:
         self.curvature, self.edges = curvature, curvature.edges
         self.sizes = [prod(edge.shape) for edge in self.edges]
         self.length, self.device = sum(self.sizes), self.edges[0].op.device
         self.dtype = torch.float64 if any(edge.dtype == torch.float64 for edge in self.edges) else torch.float32
-        samples = np.concatenate([np.broadcast_to(owners[edge].ids, edge.shape).ravel() for edge in self.edges])
-        self.members: Tensor | None = None  # The elements of each block, padded with `length`. None if diagonal.
-        if is_diagonal or self._separates(np.arange(self.length)):
-            super().__init__(self._finite(self._multiply(self._tensor(np.ones((1, self.length))))[0]), samples)
-            return
-        blocks = next((labels for labels in self._partitions(samples) if self._separates(labels)), None)
-        if blocks is None:
-            raise Inseparable
-        members = np.full((blocks.max() + 1, np.bincount(blocks).max()), self.length)
-        members[blocks, rank_within_sample(blocks)] = np.arange(self.length)
-        self.members = torch.from_numpy(members).to(self.device)
-        values, self.vectors = self._eigenpairs(self.members)
-        super().__init__(values.flatten(), np.repeat(np.append(samples, NOBODY)[members[:, 0]], members.shape[1]))
+        self.owners = _joined(*((owners[edge], edge.shape) for edge in self.edges))
+        self.samples = np.broadcast_to(self.owners.ids, self.length)
 
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, self.dtype)
+    @property
+    def parts(self) -> np.ndarray:
+        """The number of each element's input."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def split(self, flat: Tensor) -> Columns:
         parts = flat.split(self.sizes, 1)
         return {edge: part.reshape(len(flat), *edge.shape) for edge, part in zip(self.edges, parts)}
 
-    def _multiply(self, flat: Tensor) -> Tensor:
+    def multiply(self, flat: Tensor) -> Tensor:
         columns = self.split(flat)
         products = self.curvature @ columns
-        parts = [products.get(edge, torch.zeros_like(columns[edge])).reshape(len(flat), -1) for edge in self.edges]
-        return torch.cat(parts, 1).to(self.dtype)
+        parts = [
+            (products[edge] if edge in products else torch.zeros_like(columns[edge]))
+            .reshape(len(flat), -1)
+            .to(self.dtype)
+            for edge in self.edges
+        ]
+        return torch.cat(parts, 1)
 
-    @staticmethod
-    def _finite(products: Tensor) -> Tensor:
-        if not products.isfinite().all():
-            raise UnsupportedError(
-                "A second derivative is not finite at these values. Look for NaN in the forward pass, or for a "
-                "root, a norm or a fractional power at zero, and add a small constant there."
-            )
-        return products
-
-    def _partitions(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield block numbers: the lines along the last axis, those along the second, then whole samples."""
-        offsets = np.cumsum([0, *self.sizes])
+    def partitions(self) -> Iterator[np.ndarray]:
+        """Yield block numbers: the lines along the last axis, then those along the second."""
+        offsets, samples = np.cumsum([0, *self.sizes]), self.samples
         for axis in (-1, 1):
             lines = np.concatenate([_lines(edge.shape, axis) + offset for edge, offset in zip(self.edges, offsets)])
             yield np.unique(lines * (samples.max() + 2) + samples + 1, return_inverse=True)[1]
-        yield np.unique(samples, return_inverse=True)[1]
 
-    def _separates(self, labels: np.ndarray) -> bool:
-        """Tell whether scaling each block commutes with H."""
-        generator = np.random.default_rng(0)
-        vector = self._tensor(generator.uniform(1, 2, (1, self.length)))
-        product = self._finite(self._multiply(vector))
-        tolerance = 128 * torch.finfo(self.dtype).eps * product.abs().max()
-        for scales in map(self._tensor, telling_scales(labels)):
-            if ((self._multiply(vector * scales) - product * scales).abs() > tolerance).any():
-                return False
-        return True
+    def separates_samples(self) -> bool:
+        return self.separates(self.samples + 1, judged_by=self.parts)
 
-    def _eigenpairs(self, members: Tensor) -> tuple[Tensor, Tensor]:
+    def separates(self, labels: np.ndarray, judged_by: np.ndarray | None = None) -> bool:
+        """Tell whether scaling each block commutes with H.
+
+        Rounding is judged by the largest value in a block, or in a group of `judged_by`, so a small head counts too.
+        """
+        vector = noise((1, self.length), self.dtype, self.device)
+        product, blocks = self.multiply(vector)[0], on_device(labels, self.device)
+        groups = blocks if judged_by is None else on_device(judged_by, self.device)
+        sizes = product.abs().nan_to_num(0, 0)
+        largest = sizes.new_zeros(self.length + 1).scatter_reduce_(0, groups, sizes, "amax")[groups]
+        coarsest = max((torch.finfo(dtype) for dtype in self.curvature.dtypes), key=lambda info: info.smallest_normal)
+        tolerance = 128 * torch.finfo(self.dtype).eps * largest + 32 * coarsest.smallest_normal * coarsest.eps
+        flags = []
+        for scales in telling_scales(int(labels.max()) + 1, self.dtype, self.device)[:, blocks]:
+            flags.append(((self.multiply(vector * scales)[0] - product * scales).abs() > tolerance).any())
+        return not torch.stack(flags).any()
+
+
+class BlockRoot(Root):
+    """Each term is an eigenpair of a block."""
+
+    must_be_finite = True
+
+    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners], is_diagonal: bool) -> None:
+        self._blocks = blocks = Blocks(curvature, owners)
+        self.split, length = blocks.split, blocks.length
+        self.length, self.device, self.dtype = length, blocks.device, blocks.dtype
+        self.members: Tensor | None = None  # The elements of each block, padded with `length`. None if diagonal.
+        if is_diagonal or blocks.separates(np.arange(length)):
+            ones = torch.ones(1, length, dtype=self.dtype, device=self.device)
+            super().__init__(blocks.multiply(ones)[0], blocks.owners)
+            return
+        samples = blocks.samples
+        labels = next((labels for labels in blocks.partitions() if blocks.separates(labels)), None)
+        if labels is None and not blocks.separates_samples():
+            raise Inseparable
+        labels = np.unique(samples, return_inverse=True)[1] if labels is None else labels
+        members = np.full((labels.max() + 1, np.bincount(labels).max()), length)
+        members[labels, rank_within_sample(labels)] = np.arange(length)
+        self.members = on_device(members, self.device)
+        values, self.vectors = self._eigenpairs(self.members, blocks.parts[members[:, 0]])
+        super().__init__(
+            values.flatten(), Owners(np.repeat(np.append(samples, NOBODY)[members[:, 0]], members.shape[1]))
+        )
+
+    def _eigenpairs(self, members: Tensor, parts: np.ndarray) -> tuple[Tensor, Tensor]:
         count, size = members.shape
         if count * size**2 > _MOST_ENTRIES:
             raise TooDense(
@@ -100,15 +128,21 @@ class BlockRoot(Root):
         blocks = torch.empty(count, size, size, dtype=self.dtype, device=self.device)
         for span in spans(size, chunk_size(self.device) // self.length):
             units = blocks.new_zeros(span.stop - span.start, self.length + 1).scatter_(1, members.T[span], 1)
-            products = torch.nn.functional.pad(self._multiply(units[:, :-1]), (0, 1))
+            products = torch.nn.functional.pad(self._blocks.multiply(units[:, :-1]), (0, 1))
             blocks[:, span] = products[:, members].transpose(0, 1)
+        if not blocks.isfinite().all():
+            raise UnsupportedError(NOT_FINITE)
         values, vectors = blocks.new_empty(count, size), blocks
         for span in spans(count, chunk_size(self.device) // size**2):
-            # In single precision LAPACK can return NaN for blocks with many zeros.
-            values[span], vectors[span] = map(self._finite, torch.linalg.eigh(blocks[span].double()))
-        # Rounding leaves a singular block with tiny eigenvalues of either sign.
-        noise = 8 * size * torch.finfo(self.dtype).eps * values.abs().amax(1, keepdim=True)
-        return values.where((values > noise / size) | (values < -noise.max()), 0), vectors
+            # In single precision LAPACK can return NaN for blocks with many zeros, and not every device has double.
+            values[span], vectors[span] = (
+                part.to(self.dtype) for part in torch.linalg.eigh(blocks[span].cpu().double())
+            )
+        # Rounding leaves a singular block with tiny eigenvalues of either sign, on the scale of its input's largest.
+        rounding = 8 * size * torch.finfo(self.dtype).eps * values.abs().amax(1)
+        inputs = on_device(parts, self.device)
+        floor = rounding.new_zeros(len(self._blocks.edges)).scatter_reduce_(0, inputs, rounding, "amax")[inputs]
+        return values.where((values > rounding[:, None] / size) | (values < -floor[:, None]), 0), vectors
 
     def _combine(self, coefficients: Tensor) -> Columns:
         """Return the columns that weight each term's vector by a coefficient, `[V, terms]`."""
@@ -121,12 +155,17 @@ class BlockRoot(Root):
 
     def exact(self, sign: int, columns: slice) -> Columns:
         numbers = torch.arange(columns.start, columns.stop, device=self.device)
-        return self._combine(self.scales(sign) * (self.places(sign)[0] == numbers[:, None]))
+        return self._combine(self.scales(sign) * (self.places(sign) == numbers[:, None]))
 
     def sampled(self, sign: int, count: int, scale: float) -> Columns:
         # Random signs give a smaller variance than normal draws.
         signs = torch.randint(2, (count, len(self.weights)), device=self.device, dtype=self.dtype).mul_(2).sub_(1)
         return self._combine(signs.mul_(scale * self.scales(sign)))
+
+
+@remembered
+def _joined(*parts: tuple[Owners, Shape]) -> Owners:
+    return Owners(np.concatenate([np.broadcast_to(owners.ids, shape).ravel() for owners, shape in parts]))
 
 
 def _lines(shape: Shape, axis: int) -> np.ndarray:

@@ -38,6 +38,7 @@ class Curvature:
                 leads_to_edges.add(op)
                 self._steps.append((op, slots))
         self._steps.reverse()
+        self.dtypes = {torch.float64, *(dtype for op, _ in self._steps for dtype in op.dtypes)}
 
     def _views_between(self, added: Sequence[Op]) -> list[Op]:
         """An operation in place on a view saves that view, whereas its node reads and writes the base."""

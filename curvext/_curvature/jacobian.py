@@ -33,7 +33,8 @@ class Jacobian:
         if not self.edges:
             return {}
         dummies, transposed = self._transposed
-        tangents = vector_jacobian_product(transposed[which], dummies, vectors)
+        with self.graph.shielded():
+            tangents = vector_jacobian_product(transposed[which], dummies, vectors)
         return {edge: tangent[None] for edge, tangent in zip(self.edges, tangents) if tangent is not None}
 
     def transposed_times(self, columns: Columns, which: slice = slice(None)) -> list[Tensor]:
@@ -48,5 +49,6 @@ def pull_back(
     graph: ModelGraph, outputs: Sequence[Target | None], parameters: Sequence[Tensor], vectors: Sequence[Tensor]
 ) -> list[Tensor]:
     """Return a dense gradient for each parameter, and keep the graph."""
-    found = vector_jacobian_product(outputs, [*parameters, *graph.indispensable], vectors)
+    with graph.shielded():
+        found = vector_jacobian_product(outputs, [*parameters, *graph.indispensable], vectors)
     return [torch.zeros_like(p) if value is None else value.to_dense() for value, p in zip(found, parameters)]

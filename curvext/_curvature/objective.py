@@ -1,5 +1,6 @@
 """The loss of one backward pass, seen from the predictions: its gradient, its Hessian and that Hessian's roots."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from math import prod
@@ -7,19 +8,23 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curvext._curvature.blocks import BlockRoot, Inseparable
+from curvext._curvature.blocks import BlockRoot, Blocks, Inseparable
 from curvext._curvature.hessian import Curvature
-from curvext._curvature.root import Columns, Root
-from curvext._curvature.softmax import SoftmaxRoot
-from curvext._errors import UnsupportedError
-from curvext._kernels.memory import chunk_size
+from curvext._curvature.root import Columns, Root, widths_of
+from curvext._curvature.softmax import SoftmaxRoot, softmax_in
+from curvext._errors import AssumptionWarning, UnsupportedError, warn
+from curvext._kernels.memory import at_least_float32, chunk_size
 from curvext._plan.cut import Cut
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
-from curvext._samples.owners import moved
+from curvext._samples.owners import Owners, moved
 from curvext._sweep.ops import Edge, Op
+from curvext._sweep.second_order import NoSecondDerivative
 from curvext._sweep.sweep import Cotangents, Step, add_into, sweep
 from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
+
+_MANY_CLASSES = 32
 
 
 def seed_columns(roots: Sequence[Edge], cotangents: Sequence[Tensor]) -> Columns:
@@ -36,19 +41,26 @@ def acts_elementwise(op: Op, edges: Sequence[Edge]) -> bool:
 
 
 def require_predictions(graph: ModelGraph, cut: Cut) -> None:
-    """Refuse a quantity that depends on where the model ends, if that had to be after the loss."""
+    """Refuse the Gauss-Newton matrix if the model's end that had to be after the loss. Warn if it is zero."""
     if (op := cut.late) is not None:
         raise UnsupportedError(
             f"The operation {op} in {graph.locate(op)} uses a parameter after the model's output, so the "
             "Gauss-Newton matrix is not defined. Have the model return each sample's predictions, that "
             "parameter's value among them, or use a first-order extension or DiagHessian."
         )
+    if cut.predictions and not cut.softmaxes and all(op.kind in kinds.PIECEWISE_AFFINE for op in cut.curved):
+        warn(
+            "The loss is linear in the predictions, at least piecewise, so its Gauss-Newton matrix is zero. If the "
+            "model computes its own loss, have it return the predictions, or use one of torch's losses inside it."
+        )
 
 
 class Objective:
     """A plan on the graph of one pass, with the cotangents of its roots."""
 
-    def __init__(self, graph: ModelGraph, plan: Plan, cotangents: Sequence[Tensor]) -> None:
+    def __init__(self, graph: ModelGraph, plan: Plan, cotangents: Sequence[Tensor], may_overflow: bool = False) -> None:
+        self._may_overflow = may_overflow  # As a step under a GradScaler may. NaN then goes on to the results.
+        self._widths: dict[bool, dict[tuple[Root, int], int]] = {}
         self.graph, self.plan, self.cut = graph, plan, plan.cut
         self.seeds = seed_columns(graph.roots, cotangents)
 
@@ -56,6 +68,16 @@ class Objective:
         """Return g = dL/df as one column, with a graph if gradients are enabled."""
         found = sweep(self.graph, self.cut.steps, dict(self.seeds))
         return {edge: found[edge] for edge in self.cut.predictions if edge in found}
+
+    def loss_mixes(self) -> bool:
+        """Tell whether dL/df of one sample depends, with a gradient, on another's predictions."""
+        edges = [edge for edge in self.cut.predictions if prod(edge.shape) and not edge.dtype.is_complex]
+        try:
+            with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
+                curvature = Curvature(self.graph, self.cut.steps, self.seeds, edges)
+            return bool(edges) and not Blocks(curvature, self.plan.layout.owners).separates_samples()
+        except NoSecondDerivative as lack:  # Through a function that hides its inside, no gradient leads.
+            return not any(op.is_foreign for op in lack.culprits)
 
     @cached_property
     def columns_per_sweep(self) -> int:
@@ -84,12 +106,37 @@ class Objective:
         roots = [self._softmax_root(op, cotangent) for op, cotangent in coefficients.items()]
         return roots + [self._block_root(steps)] if self.cut.curved else roots
 
+    def widths(self, exactly: bool) -> dict[tuple[Root, int], int]:
+        """Return the number of exact columns for each root and sign, or else just whether it has any."""
+        if exactly not in self._widths:
+            self._widths[exactly] = widths_of(self.roots, exactly, checked=not self._may_overflow)
+        return self._widths[exactly]
+
     def _softmax_root(self, op: Op, cotangent: Tensor) -> Root:
-        classes = op.axes("dim", len(op.shape))
-        others = tuple(axis for axis in range(len(op.shape)) if axis not in classes)
-        if (row_owners := moved(self.plan.layout.owners[op.input(0)], others)) is None:
+        (axis,) = op.axes("dim", len(op.shape))
+        if (row_owners := self._row_owners(op.input(0), axis)) is None:
             raise self._inseparable()
-        return SoftmaxRoot(self.graph[op], cotangent, row_owners)
+        with Reading():
+            log_p = self.graph[op].saved("result").detach().movedim(axis, -1)
+        return SoftmaxRoot(op.input(0), axis, log_p, -at_least_float32(cotangent).sum(axis), row_owners)
+
+    def _row_owners(self, edge: Edge, axis: int) -> Owners | None:
+        return moved(self.plan.layout.owners[edge], tuple(i for i in range(len(edge.shape)) if i != axis))
+
+    def _written_by_hand(self, curvature: Curvature, edge: Edge) -> Root | None:
+        """Look for a cross-entropy, since factoring a block takes a time that is cubic in the classes."""
+        like = at_least_float32(edge.zeros(0))
+        for axis in dict.fromkeys((len(edge.shape) - 1, 1)):
+
+            def multiply(vector: Tensor, axis: int = axis) -> Tensor:
+                product = (curvature @ {edge: vector.movedim(-1, axis)[None]}).get(edge, edge.zeros(1))
+                return product[0].movedim(axis, -1).to(like.dtype).clone()
+
+            shape = (*edge.shape[:axis], *edge.shape[axis + 1 :], edge.shape[axis])
+            row_owners = self._row_owners(edge, axis) if shape[-1] >= _MANY_CLASSES else None
+            if row_owners and (found := softmax_in(multiply, shape, like)):
+                return SoftmaxRoot(edge, axis, *found, row_owners)
+        return None
 
     def _block_root(self, steps: list[Step]) -> Root:
         bent, direct = set(self.cut.curved), self.cut.curved
@@ -105,8 +152,12 @@ class Objective:
                 "torch.view_as_real(output) from the model, and convert it back in the loss."
             )
         is_diagonal = all(acts_elementwise(op, edges) and len(set(map(op.input, op.live_slots))) == 1 for op in direct)
+        curvature = Curvature(self.graph, steps, self.seeds, edges)
+        may_be_softmax = not is_diagonal and len(edges) == 1 and len(edges[0].shape) > 1
+        if may_be_softmax and (root := self._written_by_hand(curvature, edges[0])):
+            return root
         try:
-            return BlockRoot(Curvature(self.graph, steps, self.seeds, edges), self.plan.layout.owners, is_diagonal)
+            return BlockRoot(curvature, self.plan.layout.owners, is_diagonal)
         except Inseparable:
             raise self._inseparable() from None
 

@@ -11,11 +11,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curvext._curvature.blocks import BlockRoot
+from curvext._curvature.blocks import BlockRoot, Inseparable
 from curvext._curvature.hessian import Curvature
 from curvext._curvature.jacobian import pull_back
 from curvext._curvature.objective import Objective, acts_elementwise
+from curvext._curvature.root import widths_of
 from curvext._curvature.sources import Source, Sweeps, exact_sweeps
+from curvext._errors import UnsupportedError
 from curvext._kernels.memory import spans
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
@@ -82,9 +84,21 @@ class Bends:
             sweep(objective.graph, plan.steps, objective.gradient(), keep)
         for op, slots in self.steps:
             edges = [edge for edge in dict.fromkeys(map(op.input, slots)) if edge in plan.layout.owners]
+            if len(edges) < len(set(map(op.input, slots))) and op.outputs[0] not in plan.layout.owners:
+                raise _coupled(objective, op)
             if edges:
                 curvature = Curvature(objective.graph, [(op, slots)], seeds.pop(op), edges)
-                yield op, BlockRoot(curvature, plan.layout.owners, acts_elementwise(op, edges))
+                try:
+                    yield op, BlockRoot(curvature, plan.layout.owners, acts_elementwise(op, edges))
+                except Inseparable:
+                    raise _coupled(objective, op) from None
+
+
+def _coupled(objective: Objective, op: Op) -> UnsupportedError:
+    return UnsupportedError(
+        f"The curvature of {op} in {objective.graph.locate(op)} couples the samples, so the Hessian does not split by "
+        "sample, even with allow_coupling. Use HMP or curvext.operators.Hessian, or a model that keeps samples apart."
+    )
 
 
 @dataclass(frozen=True)
@@ -93,7 +107,7 @@ class ResidualRoots(Source):
 
     def sweeps(self, objective: Objective) -> Sweeps:
         for _, root in Bends(objective.plan).roots(objective):
-            yield from exact_sweeps([root], objective)
+            yield from exact_sweeps(widths_of([root], exactly=True), objective)
 
 
 def residual_diagonal(objective: Objective, parameter: Tensor, per_sample: bool) -> Tensor:

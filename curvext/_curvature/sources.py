@@ -6,7 +6,7 @@ from math import prod
 from typing import ClassVar
 
 from curvext._curvature.objective import Objective
-from curvext._curvature.root import Columns, Root
+from curvext._curvature.root import SIGNS, Columns, Root
 from curvext._errors import UnsupportedError
 from curvext._kernels.memory import spans
 from curvext._reductions.tally import Place
@@ -14,7 +14,6 @@ from curvext._sweep.sweep import add_into
 
 Sweeps = Iterator[tuple[Columns, Place]]
 _MOST_WORK = 10**15  # Columns times activations: weeks on a CPU, hours on an accelerator.
-SIGNS = (1, -1)
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,26 @@ class Gradient(Source):
         return iter(())
 
 
+GRADIENT = Gradient()
+
+
+@dataclass(frozen=True)
+class SweptGradient(Source):
+    """The gradient, for what must be known before autograd's pass."""
+
+    has_one_column = True
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        if columns := objective.gradient():
+            yield columns, Place()
+
+
 @dataclass(frozen=True)
 class ExactRoot(Source):
     """Columns s with Σ ±ssᵀ = H."""
 
     def sweeps(self, objective: Objective) -> Sweeps:
-        return exact_sweeps(objective.roots, objective)
+        return exact_sweeps(objective.widths(exactly=True), objective)
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ class SampledRoot(Source):
 
     def sweeps(self, objective: Objective) -> Sweeps:
         for sign in SIGNS:
-            roots = [root for root in objective.roots if root.has(sign)]
+            roots = [root for root in objective.roots if objective.widths(exactly=False)[root, sign]]
             for span in spans(self.count if roots else 0, objective.columns_per_sweep):
                 columns: Columns = {}
                 for root in roots:
@@ -63,8 +76,8 @@ class SampledRoot(Source):
                 yield columns, Place(span.start, sign)
 
 
-def exact_sweeps(roots: list[Root], objective: Objective) -> Sweeps:
-    parts = [(root, sign, root.width(sign)) for sign in SIGNS for root in roots]
+def exact_sweeps(widths: dict[tuple[Root, int], int], objective: Objective) -> Sweeps:
+    parts = [(root, sign, width) for (root, sign), width in widths.items()]
     count = sum(width for *_, width in parts)
     if count * sum(prod(op.shape) for op, _ in objective.plan.steps) > _MOST_WORK:
         raise UnsupportedError(

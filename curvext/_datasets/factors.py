@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from curvext._curvature.sources import Gradient
+from curvext._curvature.sources import GRADIENT
 from curvext._datasets.merging import Adder, Merger, Parameters
 from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
@@ -21,6 +21,7 @@ class _Structure(NamedTuple):
 
     shapes: list[list[int]]
     input_factor: int | None
+    weight_scales: bool
     reached: bool
 
 
@@ -29,7 +30,7 @@ class _Sums:
     """The running factors of a parameter."""
 
     factors: list[Tensor]
-    count: float = 0.0  # What A is to be divided by.
+    count: float | Tensor = 0.0  # What A is to be divided by.
 
 
 class FactorSum(Merger):
@@ -48,18 +49,25 @@ class FactorSum(Merger):
     def request(self, run: Run, weight: float) -> Adder:
         self._samples += run.n
         # Inputs count also where all labels are ignored. The loss then has no curvature to bring them, but a gradient.
-        read = self.extension._request(run) if weight else self.extension._factors_of(Gradient(), run)
+        read = self.extension._request(run) if weight else self.extension._factors_of(GRADIENT, run)
         return lambda name, index: self._add(name, read(index), weight)
 
     def _add(self, name: str, factors: FactorList, weight: float) -> None:
-        self._agree(name, _Structure([list(factor.shape) for factor in factors], factors.input_factor, factors.reached))
+        self._agree(
+            name,
+            _Structure(
+                [list(factor.shape) for factor in factors], factors.input_factor, factors.weight_scales, factors.reached
+            ),
+        )
         if not factors.reached:
             return
         sums = self._sums[name] = self._sums.get(name) or self._empty(name)
         for position, (total, factor) in enumerate(zip(sums.factors, factors)):
             if position == factors.input_factor:
-                total.add_(factor, alpha=factors.weight)
-                sums.count += factors.weight
+                count = factors.weight * (weight**self._degree if factors.weight_scales else 1)
+                if weight or not factors.weight_scales:
+                    total.add_(factor * count)
+                    sums.count = sums.count + count
             elif weight:
                 total.add_(factor, alpha=weight**self._degree)
 
@@ -78,17 +86,28 @@ class FactorSum(Merger):
             )
 
     def finish(self, divisor: float) -> dict[str, list[Tensor]]:
-        own = self._samples, {name: sums.count for name, sums in self._sums.items()}, dict(self._layouts)
-        samples, counts, layouts = zip(*gather(own, self.group))
+        samples, layouts = zip(*gather((self._samples, dict(self._layouts)), self.group))
         for name, layout in (item for rank in layouts for item in rank.items()):
             self._agree(name, layout)
         self.reached = {name for name, layout in self._layouts.items() if layout.reached}
         results = {}
         for name in filter(self._layouts.__contains__, self.parameters):
-            results[name] = (self._sums.get(name) or self._empty(name)).factors
-            # "backpack" divides by all samples, also those of batches that passed the layer by.
-            count = sum(samples if self.extension.approx == "backpack" else (rank.get(name, 0) for rank in counts))
-            for position, total in enumerate(results[name] if name in self.reached else ()):
-                is_input = position == self._layouts[name].input_factor
-                sum_over_ranks(total, self.group).div_((count or 1) if is_input else divisor**self._degree)
+            sums, layout = self._sums.get(name) or self._empty(name), self._layouts[name]
+            results[name] = sums.factors
+            if name in self.reached:
+                for position, total in enumerate(sums.factors):
+                    sum_over_ranks(total, self.group)
+                    total.div_(
+                        self._count(sums, layout, sum(samples))
+                        if position == layout.input_factor
+                        else divisor**self._degree
+                    )
         return results
+
+    def _count(self, sums: _Sums, layout: _Structure, samples: int) -> float | Tensor:
+        if self.extension.approx == "backpack" and not layout.weight_scales:
+            return samples or 1  # Also those of batches that passed the layer by.
+        if self.group is None and not isinstance(sums.count, Tensor):
+            return sums.count or 1
+        count = sum_over_ranks(sums.factors[0].new_zeros(()) + sums.count, self.group)
+        return count.where(count != 0, 1)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from curvext._engine.quantity import Quantity
 from curvext._engine.results import remove_results
 from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
+from curvext._plan.audit import audit
 from curvext._plan.explanation import describe
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import make_plan
@@ -27,7 +28,7 @@ _ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
     torch.autograd.backward: ("tensors", "grad_tensors"),
     torch.autograd.grad: ("outputs", "grad_outputs"),
 }
-_SIGNATURES = {func: inspect.signature(func) for func in _ENTRY_POINTS}
+_NAMES = {func: list(inspect.signature(func).parameters) for func in _ENTRY_POINTS}
 
 
 class extract(Interceptor):  # noqa: N801
@@ -43,7 +44,11 @@ class extract(Interceptor):  # noqa: N801
         retain_graph: Keep the graph after the pass, as `backward(retain_graph=True)` does.
         allow_coupling: Accept a model that mixes its samples. A sample's gradient is then its share of the
             gradient at each layer.
+        scaler: The `GradScaler` that scaled the loss. Results are then those of the unscaled loss, and `.grad` stays
+            scaled.
     """
+
+    _skipped: tuple[type, ...] = ()  # The modules for which `extension_hook` is not called.
 
     def __init__(
         self,
@@ -52,12 +57,15 @@ class extract(Interceptor):  # noqa: N801
         debug: bool = False,
         retain_graph: bool = False,
         allow_coupling: bool = False,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         super().__init__()
         require_extensions(extensions)
         if extension_hook is not None and not callable(extension_hook):
             raise TypeError(f"extension_hook must be a function of a module, not {extension_hook!r}.")
-        self._extensions, self._hook, self._debug = extensions, extension_hook, debug
+        require_scaler(scaler)
+        self._hook = extension_hook and partial(_call_unless, self._skipped, extension_hook)
+        self._extensions, self._debug, self._scaler = extensions, debug, scaler
         self._retain_graph, self._allow_coupling = retain_graph, allow_coupling
 
     def __enter__(self) -> Self:
@@ -71,7 +79,8 @@ class extract(Interceptor):  # noqa: N801
         if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or is_transforming():
             return func(*args, **kwargs)
         with unintercepted() as outer:
-            call = _parse(func, _SIGNATURES[func].bind(*args, **kwargs).arguments)
+            call = _parse(func, dict(zip(_NAMES[func], args)) | kwargs)
+            outer = [mode for mode in outer if isinstance(mode, extract)]
             return reduce(extract._within, outer[::-1], self)._run(call) if call else func(*args, **kwargs)
 
     def _within(self, outer: "extract") -> "extract":
@@ -88,15 +97,19 @@ class extract(Interceptor):  # noqa: N801
             debug=self._debug or outer._debug,
             retain_graph=self._retain_graph or outer._retain_graph,
             allow_coupling=self._allow_coupling or outer._allow_coupling,
+            scaler=self._scaler or outer._scaler,
         )
 
     def _run(self, call: BackwardCall) -> Any:
         call.retain_graph |= self._retain_graph
+        if not (self._extensions or self._hook or self._debug):
+            return call(call.inputs)
+        call.scale = scale_of(self._scaler, call.cotangents[0].device)
         wanted = None if call.inputs is None else [t for t in map(tensor_of, call.inputs) if t is not None]
         graph = ModelGraph(call.roots, wanted)
         if not graph.parameters and (graph.calls or (wanted is not None and not _any_parameter(wanted))):
             if graph.calls:
-                graph.audit()
+                audit(graph)
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
@@ -104,7 +117,28 @@ class extract(Interceptor):  # noqa: N801
         if self._debug:
             print(describe(graph, plan))
         with graph.locating():
-            return Run(graph, plan, call, self._hook).execute(self._extensions)
+            return Run(graph, plan, call, self._hook, self._allow_coupling).execute(self._extensions)
+
+
+class backpack(extract):  # noqa: N801
+    """`extract` under BackPACK's name. As there, `extension_hook` is not called on a `Sequential`."""
+
+    _skipped = (nn.Sequential,)
+
+
+def _call_unless(skipped: tuple[type, ...], hook: Callable[[nn.Module], None], module: nn.Module) -> None:
+    if not isinstance(module, skipped):
+        hook(module)
+
+
+def require_scaler(scaler: object) -> None:
+    if not isinstance(scaler, torch.amp.GradScaler | None):
+        raise TypeError(f"scaler must be the torch.amp.GradScaler that scales the loss, not {scaler!r}.")
+
+
+def scale_of(scaler: torch.amp.GradScaler | None, device: torch.device) -> Tensor | None:
+    """Return the current factor as a tensor. `get_scale` would wait for the device."""
+    return scaler.scale(torch.ones((), dtype=torch.float32, device=device)) if scaler and scaler.is_enabled() else None
 
 
 def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:

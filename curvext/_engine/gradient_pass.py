@@ -1,7 +1,6 @@
 """Autograd's own pass, with hooks that take each layer's cotangent on the way."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,21 +10,24 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curvext._engine.publisher import Publisher
+from curvext._engine.supply import Supply, can_supply
 from curvext._forms.base import Form
-from curvext._kernels.matmul import outruns_autograd
 from curvext._plan.collector import Collector
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
-from curvext._reductions.statistics import Total
+from curvext._reductions.statistics import add_with_total
 from curvext._reductions.tally import Place, Tally
-from curvext._sweep.ops import Op
-from curvext._sweep.sweep import Cotangents
+from curvext._sweep.calls import Cotangents
+from curvext._sweep.ops import LiveOp, Op
+from curvext._sweep.recurrence import unrolled
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
+from curvext._torch.modes import operators_are_watched, pop_operator_mode, push_operator_mode
 from curvext._torch.state import without_autocast
-from curvext._torch.tensors import has_hooks
 
 Target = Tensor | GradientEdge
+_WORTH_SUPPLYING = 2**23  # Multiplications of a weight gradient that outweigh watching its node.
+_FIRST = Place()
 
 
 def tensor_of(target: Target) -> Tensor | None:
@@ -34,14 +36,22 @@ def tensor_of(target: Target) -> Tensor | None:
 
 @dataclass
 class BackwardCall:
-    """The user's call of `backward` or `autograd.grad`. `options` is None for the former."""
+    """The user's call of `backward` or `autograd.grad`.
+
+    Attributes:
+        options: Those of `autograd.grad`. None stands for `backward`.
+        wants_gradients: False if the pass is for the results alone, and is to leave `.grad` as it is.
+        scale: The factor that a `GradScaler` has put on the loss.
+    """
 
     roots: Sequence[Target]
     cotangents: Sequence[Tensor]
-    inputs: Sequence[Target] | None
-    retain_graph: bool
-    create_graph: bool
+    inputs: Sequence[Target] | None = None
+    retain_graph: bool = False
+    create_graph: bool = False
     options: dict[str, Any] | None = None
+    wants_gradients: bool = True
+    scale: Tensor | None = None
 
     def __call__(self, inputs: Sequence[Target] | None) -> Any:
         flags: dict[str, Any] = {"retain_graph": self.retain_graph, "create_graph": self.create_graph}
@@ -51,73 +61,79 @@ class BackwardCall:
 
 
 class GradientPass:
-    """Where per-sample gradients are formed anyway, their sum becomes `.grad`, and autograd skips that product."""
+    """Feeds the tallies of the gradient. Where they form per-sample gradients, autograd is given their sum."""
 
     def __init__(
-        self, graph: ModelGraph, plan: Plan, call: BackwardCall, tallies: dict[int, Tally] | None, publisher: Publisher
+        self, graph: ModelGraph, plan: Plan, call: BackwardCall, tallies: dict[int, Tally], publisher: Publisher
     ) -> None:
-        self.plan, self.call, self.tallies, self.publisher = plan, call, tallies or {}, publisher
-        self.graph = graph
-        self.adopted = self._adopt() if tallies and call.options is None and not call.create_graph else set()
-        self._totals = {index: self.tallies[index].need(Total) for index in self.adopted}
-        self._gradients: dict[Tensor, Tensor] = {}
-
-    def _adopt(self) -> set[int]:
-        plan, worthwhile, excluded = self.plan, set(), self.plan.penalized
-        for op, uses in plan.uses.items():
-            has_positions = op.kind == kinds.CONVOLUTION or any(u.rows and u.rows.size > plan.n for u in uses)
-            for use in uses:
-                index = plan.parameter_behind(use) if use.rule and use.rule.is_linear_layer else None
-                if index is None:
-                    excluded |= use.edge.op.reach
-                elif (
-                    has_positions
-                    or (Total, ()) in self.tallies[index].reductions
-                    or outruns_autograd(self.graph.parameters[index], plan.n)
-                ):
-                    worthwhile.add(index)
-        # A hook on several tensors at once expects them all in one pass.
-        return {i for i in worthwhile if i not in excluded and not has_hooks(self.graph.parameters[i])}
+        self.graph, self.plan, self.call, self.tallies, self.publisher = graph, plan, call, tallies, publisher
+        self._supplies = call.wants_gradients and not call.create_graph and not operators_are_watched()
+        self._unscale = None if call.scale is None else call.scale.reciprocal()
+        self._supply: Supply | None = None
+        self._totals: dict[int, Tensor] = {}  # For the slots of a recurrent layer.
+        self._handles: list = []
 
     def execute(self) -> Any:
-        if not self.tallies:
-            return self.call(self.call.inputs)
-        collector = Collector(self.graph, self.plan, 1, self._finish)
-        with ExitStack() as hooks, Reading() as reading:
-            for op in self.graph.ops:
-                if op in self.plan.uses or self.graph[op].checkpointed:
-                    hooks.enter_context(self.graph[op].node.register_hook(partial(self._after, op, collector, reading)))
-            return self.call(self._inputs() if self.adopted else self.call.inputs)
+        graph, call = self.graph, self.call
+        if not self.tallies or not self.plan.uses:
+            with graph.shielded(rehearsal=False):
+                return call(call.inputs) if call.wants_gradients else None
+        collector, reading = Collector(graph, self.plan, 1, self._finish), Reading()
+        try:
+            for op in self.plan.uses:
+                self._handles.append(graph[op].node.register_prehook(partial(self._before, op, collector)))
+            for live in graph.checkpointed():
+                self._handles.append(live.node.register_hook(partial(_release, reading, live.checkpointed)))
+            # A form may wait for others while a later node writes over the tensors that it holds.
+            with reading, graph.shielded(rehearsal=False):
+                # Asking for the layers themselves runs them, but none of their weight gradients.
+                return call(
+                    call.inputs if call.wants_gradients else [GradientEdge(graph[op].node, 0) for op in self.plan.uses]
+                )
+        finally:
+            for handle in self._handles:
+                handle.remove()
 
-    def _inputs(self) -> list[Target]:
-        """Ask for all but the adopted parameters, and for the layers themselves, so that those still run."""
-        inputs = self.call.inputs
-        if inputs is None:
-            leaves = (self.graph[op].node.variable for op in self.graph.ops if op.kind == kinds.LEAF)
-            inputs = [leaf for leaf in leaves if leaf.requires_grad]
-        adopted = {id(self.graph.parameters[index]) for index in self.adopted}
-        layers = [GradientEdge(self.graph[op].node, 0) for op in self.plan.uses]
-        return [*(target for target in inputs if id(tensor_of(target)) not in adopted), *layers]
+    def _before(self, op: Op, collector: Collector, cotangents: Cotangents) -> None:
+        with without_autocast():
+            self.publisher.flush()  # One layer late, so that `extension_hook` finds `.grad` in place.
+            columns = [None if cotangent is None else cotangent[None] for cotangent in cotangents]
+            collector.visit(op, columns)
+            if op.kind == kinds.RECURRENCE and any(column is not None for column in columns):
+                self._answer_for(self.graph[op], columns)
+        if (supply := self._supply) is not None:
+            self._supply = None
+            self._handles.append(self.graph[op].node.register_hook(lambda *_: pop_operator_mode()))
+            push_operator_mode(supply)
 
-    def _after(
-        self, op: Op, collector: Collector, reading: Reading, gradients: Cotangents, cotangents: Cotangents
-    ) -> None:
-        if op in self.plan.uses:
-            with without_autocast():
-                self.publisher.flush()  # One layer late, so that `extension_hook` finds `.grad` in place.
-                collector.visit(op, [None if cotangent is None else cotangent[None] for cotangent in cotangents])
-            if self._gradients:
-                # Through autograd, so that the parameters' hooks and DistributedDataParallel see them.
-                torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
-                self._gradients.clear()
-        reading.release(self.graph[op].checkpointed)
+    def _answer_for(self, op: LiveOp, columns: Cotangents) -> None:
+        """The layer has been unrolled, so spare its fused kernel the backward pass."""
+        layer, totals = unrolled(op, columns), self._totals
+        slots = [
+            s
+            for s, edge in enumerate(op.inputs)
+            if edge and (self.call.wants_gradients or s < layer.stack.first_weight)
+        ]
+        op.node.answer = {slot: totals.pop(slot) if slot in totals else layer.pulled(slot)[0] for slot in slots}
+        del op.unrolled  # type: ignore[attr-defined]
 
     def _finish(self, index: int, form: Form | None) -> None:
-        if form:
-            self.tallies[index].add(form, Place())
-            if index in self.adopted:
-                parameter = self.graph.parameters[index]
-                with torch.enable_grad():  # Behind a view, autograd keeps the tensor instead of copying it.
-                    view = parameter.view_as(parameter)
-                self._gradients[view] = self._totals.pop(index).result().to(parameter.dtype)
+        if form is not None:
+            tally, use = self.tallies[index], self.plan.sole_uses.get(index)
+            if self._unscale is not None:
+                form = form.scaled(self._unscale)
+            work = use.rows.size * form.size if self._supplies and use and use.rows and can_supply(use) else 0
+            if use is None or work * form.pixels < _WORTH_SUPPLYING or self._supply is not None:
+                tally.add(form, _FIRST)
+            elif (total := add_with_total(tally, form)) is not None:
+                total = total if self.call.scale is None else total * self.call.scale.to(total.device)
+                total = total.T if use.is_transposed else total
+                if use.op.kind == kinds.RECURRENCE:
+                    self._totals[use.slot] = total
+                else:
+                    self._supply = Supply(self.graph[use.op], use.slot, total)
         self.publisher.ready.append(index)
+
+
+def _release(reading: Reading, slots: list[dict], *_: object) -> None:
+    reading.release(slots)

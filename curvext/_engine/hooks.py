@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -15,10 +15,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from curvext._engine.results import remove_all_results
+from curvext._errors import UnsupportedError
+from curvext._record.inputs import state, stated_layouts, tensors_in
 from curvext._record.marks import MARK, Extended
-from curvext._record.recorder import Recorder, Scored, note, tensors_in
+from curvext._record.notes import Scored, note
+from curvext._record.recorder import Recorder
 from curvext._rules.user import tap
-from curvext._torch.modes import leave_mode
+from curvext._torch.checkpoints import is_recomputing
+from curvext._torch.modes import leave_mode, push_mode, unintercepted
 from curvext._torch.modules import Loss
 from curvext._torch.nodes import next_sequence_number
 from curvext._torch.state import is_transforming
@@ -30,7 +34,9 @@ class _State(threading.local):
     """What this thread is recording."""
 
     recorder: Recorder | None = None
-    disabled = False
+
+    def __init__(self) -> None:
+        self.switches = [False]  # The last one says whether recording is disabled.
 
 
 _state = _State()
@@ -48,6 +54,10 @@ def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"extend takes an nn.Module, not {type(module).__name__}. A loss function needs no extending.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "A scripted module takes no hooks and hides its forward pass. Extend the module that it was scripted from."
+        )
     if not isinstance(batch_dim, int | None):
         raise TypeError(f"batch_dim must be an integer, not {batch_dim!r}.")
     for name, part in module.named_modules():
@@ -85,20 +95,55 @@ def _remove_hooks(module: nn.Module) -> None:
             handle.remove()
 
 
-@contextmanager
-def disable() -> Iterator[None]:
+class _Switch(ContextDecorator):
+    """Turns recording on or off in this thread. It may be entered any number of times."""
+
+    def __init__(self, disabled: bool) -> None:
+        self._disabled = disabled
+
+    def __enter__(self) -> None:
+        _state.switches.append(self._disabled)
+
+    def __exit__(self, *error: object) -> None:
+        _state.switches.pop()
+
+
+def disable() -> _Switch:
     """Keep extended modules from recording anything, in this thread. They run exactly as plain ones do."""
-    with _recording(False):
-        yield
+    return _Switch(disabled=True)
 
 
 @contextmanager
-def _recording(enabled: bool) -> Iterator[None]:
-    before, _state.disabled = _state.disabled, not enabled
+def samples(inputs: Any, owners: Tensor | None = None, *, count: int | None = None) -> Iterator[None]:
+    """A context around a forward pass, or inside a `forward`, that says what the samples are.
+
+    `inputs` are followed through all code in the block. Row n of each result then belongs to sample n.
+
+    Args:
+        inputs: A tensor, whose rows are the samples, or a list with one tensor for each sample.
+        owners: Integers whose shape begins that of `inputs`. They name the sample of each entry, so that a sample
+            can be a graph's nodes, a pair of rows, or one of the documents in a row.
+        count: The number of samples N. By default the largest owner plus one. A sample that owns nothing gets zeros.
+    """
+    if _steps_aside() or _state.switches[-1]:
+        yield
+        return
+    with unintercepted():
+        stated = stated_layouts(inputs, owners, count)
+    if recorder := _running():
+        recorder.wake()
+        recorder.stir()
+        with unintercepted():
+            state(recorder.tracker, *stated)
+        yield
+        return
+    recorder = _state.recorder = Recorder(_state.recorder, is_recomputing(), is_block=True)
     try:
+        state(recorder.tracker, *stated)
+        push_mode(recorder)
         yield
     finally:
-        _state.disabled = before
+        _close(recorder)
 
 
 @contextmanager
@@ -109,7 +154,7 @@ def extended(model: nn.Module) -> Iterator[None]:
     for part in plain:
         vars(part)[MARK] = Extended(part if part is model else None, 0, _add_hooks(part))
     try:
-        with _recording(True):
+        with _Switch(disabled=False):
             yield
     finally:
         for part in plain:
@@ -117,45 +162,70 @@ def extended(model: nn.Module) -> Iterator[None]:
 
 
 def _steps_aside() -> bool:
-    if torch.compiler.is_compiling():
-        return True
-    return _state.disabled or is_transforming() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or is_transforming() or torch.jit.is_tracing()
+
+
+def _running() -> Recorder | None:
+    """Return the recorder of the forward pass that the caller is part of."""
+    while (recorder := _state.recorder) is not None and not recorder.is_running():
+        _close(recorder)
+    return recorder if recorder is not None and recorder.is_recomputation == is_recomputing() else None
+
+
+def _close(recorder: Recorder) -> None:
+    recorder.close()
+    _state.recorder = recorder.outer
+
+
+def _is_disabled(mark: Extended) -> bool:
+    if (disabled := _state.switches[-1]) == mark.was_disabled:
+        return disabled
+    if torch.is_grad_enabled() and not is_recomputing():
+        mark.was_disabled = disabled
+    return mark.was_disabled if torch.is_grad_enabled() else disabled
 
 
 def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
-    if _steps_aside():
+    if _steps_aside() or _is_disabled(mark := module.__dict__[MARK]):
         return
-    recorder = _state.recorder
-    if recorder and not recorder.is_running():
-        leave_mode(recorder)
-        recorder = _state.recorder = None
-    if recorder is None:
-        if not torch.is_grad_enabled() or (isinstance(module, Loss) and not _has_parameters(module)):
+    recorder = _running()
+    if recorder is None or not recorder.open:
+        if isinstance(module, Loss) and not _has_parameters(module):
             return
-        recorder = _state.recorder = Recorder(module, vars(module)[MARK].batch_dim, (args, kwargs), sys._getframe(1))
-        recorder.__enter__()
-    recorder.open.append((module, next_sequence_number()))
+        if recorder is None:
+            if not torch.is_grad_enabled():
+                return
+            recorder = _state.recorder = Recorder(_state.recorder, is_recomputing())
+    recorder.enter(module, mark, args, kwargs, sys._getframe(1))
 
 
 def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> Any:
     if _steps_aside():
         return None
     recorder = _state.recorder
-    if isinstance(module, Loss):
+    if isinstance(module, Loss) and not _state.switches[-1]:
         _note_loss((args, kwargs), output)
-    if not recorder or not recorder.open or recorder.open[-1][0] is not module:
+    if recorder is None or not recorder.open or recorder.open[-1][0] is not module:
         return None
-    start = recorder.open.pop()[1]
-    if is_root := not recorder.open:
-        leave_mode(recorder)
-        _state.recorder = None
+    start = recorder.leave(module.__dict__[MARK])
     output = tap(module, args, output, start)
-    recorder.call.spans.append((range(start, next_sequence_number()), weakref.ref(module)))
-    if is_root and _is_custom_loss(module, output):
-        _note_loss((args, kwargs), output)
-    elif is_root:
-        recorder.note_outputs(output, start)
+    recorder.call.spans.append((start, next_sequence_number(), weakref.ref(module)))
+    if not recorder.open:
+        with unintercepted() if recorder.is_block else _closing(recorder):
+            if _is_custom_loss(module, output):
+                _note_loss((args, kwargs), output)
+            else:
+                recorder.note_outputs(output)
     return output
+
+
+@contextmanager
+def _closing(recorder: Recorder) -> Iterator[None]:
+    leave_mode(recorder)
+    try:
+        yield
+    finally:
+        _close(recorder)
 
 
 def _is_custom_loss(module: nn.Module, output: Any) -> bool:

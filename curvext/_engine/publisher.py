@@ -9,6 +9,8 @@ from curvext._engine.quantity import Reader
 from curvext._engine.results import store
 from curvext._plan.model_graph import ModelGraph
 
+Hook = Callable[[nn.Module], None]
+
 
 class Publisher:
     """Takes the parameters in the order in which they become `ready`."""
@@ -17,18 +19,19 @@ class Publisher:
         self,
         graph: ModelGraph,
         readers: Mapping[str, Reader],
-        hook: Callable[[nn.Module], None] | None,
-        waits_for_all: bool,
+        hook: Hook | None,
+        waits_for_all: Callable[[], bool],
         release: Callable[[int], None],
+        stores: bool,
     ) -> None:
         self.parameters, self.readers, self.hook = graph.parameters, readers, hook
-        self.waits_for_all, self.release = waits_for_all, release
+        self.waits_for_all, self.release, self.stores = waits_for_all, release, stores
         self.ready: list[int] = []
         self._unpublished = set(range(len(self.parameters)))
         self._awaited: dict[nn.Module, int] = {}
         self._holders: dict[int, list[nn.Module]] = defaultdict(list)  # Children come before their parents.
-        position = {id(p): i for i, p in enumerate(self.parameters)}
         if hook:
+            position = {id(p): i for i, p in enumerate(self.parameters)}
             for model in graph.models:
                 self._count(model, position)
 
@@ -44,7 +47,7 @@ class Publisher:
 
     def flush(self) -> None:
         """Publish the parameters that are ready."""
-        while self.ready and not self.waits_for_all:
+        while self.ready and not self.waits_for_all():
             self._publish(self.ready.pop(0))
 
     def finish(self) -> None:
@@ -59,10 +62,14 @@ class Publisher:
     def _publish(self, index: int) -> None:
         self._unpublished.remove(index)
         for savefield, read in self.readers.items():
-            store(self.parameters[index], savefield, read(index))
+            value = read(index)
+            if self.stores:
+                store(self.parameters[index], savefield, value)
         self.release(index)
+        if not self.hook:
+            return
         self._call_hook_on_idle_modules()
         for module in self._holders[index]:
             self._awaited[module] -= 1
             if not self._awaited[module]:
-                self.hook(module)  # type: ignore[misc]
+                self.hook(module)

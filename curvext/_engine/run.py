@@ -3,70 +3,85 @@
 Whatever can be refused is refused before autograd's pass, which is the first thing to change a parameter.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
 
 from curvext._curvature.objective import Objective
-from curvext._curvature.sources import Gradient, Source
+from curvext._curvature.output_layer import output_layer
+from curvext._curvature.sources import GRADIENT, ExactRoot, Source
+from curvext._engine.budget import ALWAYS_FITS, owning_up, require_memory
 from curvext._engine.gradient_pass import BackwardCall, GradientPass
-from curvext._engine.publisher import Publisher
+from curvext._engine.publisher import Hook, Publisher
 from curvext._engine.quantity import Quantity, Reader
 from curvext._engine.results import remove_results
-from curvext._errors import SlowPathWarning, UnsupportedError, warn
+from curvext._errors import SlowPathWarning, warn
 from curvext._forms.base import Form
-from curvext._kernels.memory import Scratch, available_bytes
 from curvext._plan.collector import Collector
+from curvext._plan.explanation import warn_of_assumptions
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
-from curvext._reductions.tally import Place, Reduction, Tally
+from curvext._reductions.tally import Place, Reduction, Tally, Workshop
 from curvext._sweep.parameter_set import ParameterSet
 from curvext._sweep.sweep import sweep
+from curvext._torch.checkpoints import Reading
 from curvext._torch.state import without_autocast
 
 T = TypeVar("T")
-_ALWAYS_FITS = 2**28  # Bytes of results for which the system is not asked.
 
 
 class Run:
-    """Extensions ask it for what they need. Equal requests are served once."""
+    """Extensions ask it for what they need. Equal requests are served once.
+
+    Attributes:
+        results_are_joint: Whether a parameter's result depends on the other parameters.
+    """
 
     def __init__(
-        self, graph: ModelGraph, plan: Plan, call: BackwardCall, hook: Callable[[nn.Module], None] | None
+        self, graph: ModelGraph, plan: Plan, call: BackwardCall, hook: Hook | None = None, allow_coupling: bool = False
     ) -> None:
-        self.graph, self.plan, self.call, self.hook = graph, plan, call, hook
-        self.parameters, self.n, self.scratch = graph.parameters, plan.n, Scratch()
+        self.graph, self.plan, self.call, self.hook, self.allow_coupling = graph, plan, call, hook, allow_coupling
+        self.parameters, self.n = graph.parameters, plan.n
+        self.workshop, self.results_are_joint = Workshop(self.n, lambda index: graph.names[index]), False
         self._shared: dict[Callable, Any] = {}
-        self.results_are_joint = False  # Whether a parameter's result depends on the other parameters.
         self._tallies: dict[Source, dict[int, Tally]] = {}
+        self._bytes = [0] * len(self.parameters)
         self._slow: dict[int, str] = {}
+        self._remarks: dict[str, list[int]] = {}
         self._before_pass: list[Callable[[], None]] = []
-        self._remarks: dict[int, str] = {}
 
     @cached_property
     def objective(self) -> Objective:
-        return Objective(self.graph, self.plan, self.call.cotangents)
+        scale, cotangents = self.call.scale, self.call.cotangents
+        return Objective(
+            self.graph,
+            self.plan,
+            cotangents if scale is None else [c / scale.to(c.device) for c in cotangents],
+            scale is not None,
+        )
+
+    @cached_property
+    def is_checkpointed(self) -> bool:
+        return any(self.graph[op].checkpointed for op in self.plan.uses)
 
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
         """Ask for a reduction of a source's forms, for every parameter."""
         if kind.takes_one_column and not source.has_one_column:
             raise TypeError(f"{kind.__name__} is defined for one column, but {source} may send several.")
-        if source not in self._tallies:
-            self._tallies[source] = {
-                i: Tally(p, self.n, self.scratch, i not in self.plan.indirect) for i, p in enumerate(self.parameters)
-            }
-        tallies, differentiable = self._tallies[source], self.call.create_graph and source == Gradient()
+        if (tallies := self._tallies.get(source)) is None:
+            tallies = self._tallies[source] = {i: Tally(p, self.workshop, i) for i, p in enumerate(self.parameters)}
+        key, differentiable = (kind, options), self.call.create_graph and source == GRADIENT
         for tally in tallies.values():
-            tally.need(kind, *options)
+            tally.need(key)
 
         def read(index: int) -> Any:
-            with torch.set_grad_enabled(differentiable):
-                tallies[index].catch_up()
-                return tallies[index].need(kind, *options).result()
+            if (tally := tallies[index]).deferred or torch.is_grad_enabled() != differentiable:
+                with torch.set_grad_enabled(differentiable):
+                    tally.catch_up()
+                    return tally.reductions[key].result()
+            return tally.reductions[key].result()
 
         return read
 
@@ -83,49 +98,82 @@ class Run:
     def report_slow(self, parameters: ParameterSet, reason: str) -> None:
         self._slow = dict.fromkeys(parameters, reason) | self._slow
 
-    def execute(self, extensions: Sequence[Quantity]) -> Any:
+    def execute(self, quantities: Sequence[Quantity], stores: bool = True) -> Any:
+        """Without `stores`, results are read, which is all that some quantities need, but left on no parameter."""
         try:
             with torch.no_grad(), without_autocast():
-                readers = {extension.savefield: extension._request(self) for extension in extensions}
-                self._require_memory(extensions)
-                self._warn()
-                for work in self._before_pass:
-                    work()
-                for source in [source for source in self._tallies if source != Gradient()]:
-                    self._sweep(source)
-            for parameter in self.graph.all_parameters:
-                remove_results(parameter, readers)
-            publisher = Publisher(self.graph, readers, self.hook, self.results_are_joint, self._release)
-            returned = GradientPass(
-                self.graph, self.plan, self.call, self._tallies.get(Gradient()), publisher
-            ).execute()
-            with torch.set_grad_enabled(self.call.create_graph), without_autocast():
-                publisher.finish()
-            for remark, names in self._named_by_text(self._remarks).items():
-                warn(remark.format(names))
+                readers = {quantity.savefield: quantity._request(self) for quantity in quantities}
+                self._prepare(quantities)
+            if stores:
+                for parameter in self.graph.all_parameters:
+                    remove_results(parameter, readers)
+            publisher = Publisher(self.graph, readers, self.hook, self._waits_for_all, self._release, stores)
+            with owning_up():
+                tallies = self._tallies.get(GRADIENT, {})
+                returned = GradientPass(self.graph, self.plan, self.call, tallies, publisher).execute()
+                with torch.set_grad_enabled(self.call.create_graph), without_autocast():
+                    self.workshop.settle()
+                    publisher.finish()
+            for remark, indices in self._remarks.items():
+                warn(remark.format(self._listed(indices)))
             return returned
         finally:
             vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
 
+    def _waits_for_all(self) -> bool:
+        return self.results_are_joint or self.workshop.has_open_doubts
+
+    def _prepare(self, quantities: Sequence[Quantity]) -> None:
+        self._require_memory(quantities)
+        self._warn()
+        for work in self._before_pass:
+            work()
+        for source in [source for source in self._tallies if source != GRADIENT]:
+            self._sweep(source)
+        # Holding forms to the end would undo what a hook or a checkpoint saves.
+        self.workshop.may_wait = self.hook is None and not self.is_checkpointed
+
     def _sweep(self, source: Source) -> None:
-        tallies = self._tallies[source]
+        tallies, scale = self._tallies[source], self.call.scale
+        lift = None if scale is None else scale if source.has_one_column else scale.sqrt()  # Against underflow.
+        done = self._close_output_layer(tallies) if source == ExactRoot() else []
+        if done and len(done) == sum(1 for _ in self.plan.used):
+            return
         for number, (columns, place) in enumerate(source.sweeps(self.objective)):
 
             def finish(index: int, form: Form | None, place: Place = place, first: bool = not number) -> None:
-                tally = tallies[index]
-                if form and first and self.hook and not form.calls_nodes:
+                if form is None:
+                    return
+                tally, form = tallies[index], form if lift is None else form.scaled(lift.reciprocal())
+                if first and self.hook and not form.calls_nodes and not source.has_one_column:
                     tally.deferred.append((form, place))  # Large results then exist only until the hook has run.
-                elif form:
+                else:
                     tally.catch_up()
                     tally.add(form, place)
 
-            sweep(
-                self.graph,
-                self.plan.steps,
-                columns,
-                Collector(self.graph, self.plan, len(next(iter(columns.values()))), finish).visit,
-            )
+            if lift is not None:
+                columns = {edge: column * lift.to(column.device) for edge, column in columns.items()}
+            collector = Collector(self.graph, self.plan, len(next(iter(columns.values()))), finish)
+            collector.skipped = done
+            sweep(self.graph, self.plan.steps, columns, collector.visit)
         self._supply_inputs(tallies)
+
+    def _close_output_layer(self, tallies: dict[int, Tally]) -> list[int]:
+        """Serve the parameters whose exact curvature has a closed form, and return them."""
+        if (found := output_layer(self.objective)) is None:
+            return []
+        root, layer, indices = found
+        done = [i for i in indices if all(reduction.knows_softmax for reduction in tallies[i].reductions.values())]
+
+        def finish(index: int, form: Form | None) -> None:
+            for reduction in tallies[index].reductions.values():
+                if index in done and form:
+                    reduction.absorb_softmax(form, root.summed)
+
+        if done:
+            with Reading():
+                Collector(self.graph, self.plan, 1, finish).visit(layer, [root.diagonal().view(1, *layer.shape)])
+        return done
 
     def _supply_inputs(self, tallies: dict[int, Tally]) -> None:
         """Where the loss is flat no column arrives, but a statistic of the inputs is due all the same."""
@@ -138,7 +186,7 @@ class Run:
                 for reduction in lacking(index):
                     reduction.shortcut(form, Place())
 
-        if any(lacking(index) for index in tallies if index in self.plan.used):
+        if any(lacking(index) for index in self.plan.used):
             zeros = {edge: edge.zeros(1) for op in self.plan.uses for edge in op.outputs}
             sweep(
                 self.graph,
@@ -151,43 +199,48 @@ class Run:
         for tallies in self._tallies.values():
             for reduction in tallies.pop(index).reductions.values():
                 if reduction.remark:
-                    self._remarks[index] = reduction.remark
+                    self._remarks.setdefault(reduction.remark, []).append(index)
 
-    def _require_memory(self, extensions: Sequence[Quantity]) -> None:
-        sizes: Counter[int] = Counter()
+    def _require_memory(self, quantities: Sequence[Quantity]) -> None:
+        sizes = dict.fromkeys(range(len(self.parameters)), 0)
         for tallies in self._tallies.values():
-            sizes.update({i: sum(r.bytes for r in tally.reductions.values()) for i, tally in tallies.items()})
-        needed: Counter[torch.device] = Counter()
-        for i, size in sizes.most_common(1 if self.hook else None):  # A hook may delete each result in turn.
-            parameter = self.parameters[i]
-            old = (vars(parameter).get(extension.savefield) for extension in extensions)
-            needed[parameter.device] += size - sum(value.nbytes for value in old if isinstance(value, Tensor))
-        for device, size in needed.items():
-            if size > _ALWAYS_FITS and size > (free := available_bytes(device)):
-                advice = "; ".join(f"for {type(extension).__name__}, {extension._cheaper}" for extension in extensions)
-                raise UnsupportedError(
-                    f"The results would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free on {device}. "
-                    f"Use instead: {advice}."
-                )
+            for index, tally in tallies.items():
+                for reduction in tally.reductions.values():
+                    sizes[index] += reduction.bytes
+        if self.hook:  # It may delete each result in turn.
+            sizes = {index: sizes[index] for index in sorted(sizes, key=sizes.__getitem__)[-1:]}
+        if sum(sizes.values()) > ALWAYS_FITS:
+            require_memory(sizes, self.parameters, quantities, replaces=set(self._tallies) == {GRADIENT})
 
     def _warn(self) -> None:
-        graph = self.graph
-        for use in self.plan.all_uses():
-            if use.rule is None and self._tallies:
+        warn_of_assumptions(self.graph, self.plan)
+        for use in self.plan.slow_uses:
+            if self._tallies:
                 self.report_slow(
                     use.edge.op.reach,
-                    f"{use.why_slow} in {graph.locate(use.op)}, so it takes a pass per sample; write it with "
+                    f"{use.why_slow} in {self.graph.locate(use.op)}, so it takes a pass per sample; write it with "
                     "matrix products and broadcasting, or give the layer a rule with register_rule",
                 )
         if self._slow:
-            lines = (f"{names}: {reason}." for reason, names in self._named_by_text(self._slow).items())
+            reasons = dict.fromkeys(self._slow.values())
+            lines = (f"{self._listed([i for i in self._slow if self._slow[i] == r])}: {r}." for r in reasons)
             warn("These results are exact, but take the slow path.\n" + "\n".join(lines), SlowPathWarning)
         if self.plan.penalized:
             warn(
                 "A term of the loss depends on parameters alone, as weight decay does, or was computed under "
                 "disable(). It belongs to no sample, so it is in .grad but left out of the other results."
             )
+        if (
+            self.plan.loss_may_mix
+            and GRADIENT in self._tallies
+            and not self.allow_coupling
+            and self.objective.loss_mixes()
+        ):
+            warn(
+                "The loss mixes the samples: the gradient at one sample's predictions depends on the others'. Each "
+                "result is then that sample's share of the gradient, and one sample can move a clipped sum by more "
+                "than max_norm. Use a loss with one term per sample, or pass allow_coupling=True if this is meant."
+            )
 
-    def _named_by_text(self, texts: dict[int, str]) -> dict[str, str]:
-        names = self.graph.names if texts else []
-        return {text: ", ".join(names[i] for i in sorted(texts) if texts[i] == text) for text in texts.values()}
+    def _listed(self, indices: Sequence[int]) -> str:
+        return ", ".join(self.graph.names[index] for index in sorted(set(indices)))

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from curvext._kernels.cache import on_device
 from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, even_spans, spans
 
 _LONGEST_FOR_NORM = 2**14  # `vector_norm` needs no temporary, but loses digits on long vectors.
@@ -19,6 +20,11 @@ def squared_lengths(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors, dim=-1).square_()
 
 
+def masked(tensor: Tensor, kept: Tensor, axis: int) -> Tensor:
+    """Return zeros where `kept`, which runs along an axis, is false."""
+    return tensor.where(kept.view(*kept.shape, *[1] * (tensor.ndim - axis - kept.ndim)), 0)
+
+
 class Form:
     """Stands for a tensor `[V, N, *shape]`: a gradient for each of V columns and N samples.
 
@@ -27,10 +33,17 @@ class Form:
 
     origin: object = None  # The operation that it comes from, if it is a single use.
     calls_nodes = 0  # How many autograd nodes deep its blocks are computed. Those must not be freed meanwhile.
+    cancels = False  # Set once its positions are found to cancel, so that shortcuts would lose its digits.
+    pixels = 1  # The positions in each row that a layer saw.
 
     def __init__(self, columns: int, n: int, shape: Sequence[int], device: torch.device) -> None:
         self.columns, self.n, self.shape, self.device = columns, n, tuple(shape), device
-        self.footprint = prod(shape)  # Elements touched for one column of one sample.
+        self.size = self.footprint = prod(shape)  # The latter counts what is touched for one column of one sample.
+
+    @property
+    def held(self) -> int:
+        """The number of elements that it keeps alive, as far as is known."""
+        return 0
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         """Return `[v, n, *shape]`, with any strides. It is valid until `scratch` is next used."""
@@ -38,6 +51,12 @@ class Form:
 
     def blocks(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
         most = chunk_size(self.device) // max(self.footprint, 1)
+        if self.columns * self.n <= most:
+            columns, samples = slice(0, self.columns), slice(0, self.n)
+            return iter([(columns, samples, self.block(columns, samples, scratch))])
+        return self._several_blocks(most, scratch)
+
+    def _several_blocks(self, most: int, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
         for columns in spans(self.columns, most):
             for samples in even_spans(self.n, most // (columns.stop - columns.start)):
                 yield columns, samples, self.block(columns, samples, scratch)
@@ -52,6 +71,18 @@ class Form:
     def mapped(self, shape: Sequence[int], function: Callable[[Tensor], Tensor]) -> "Form":
         """Return the form whose blocks are a function of this one's."""
         return Lazy(self, shape, lambda *span: function(self.block(*span)), self.calls_nodes)
+
+    def scaled(self, factor: Tensor) -> "Form":
+        """Return the form times a number."""
+        return self.mapped(self.shape, lambda block: block * factor.to(block.device))
+
+    def only(self, kept: Tensor) -> "Form":
+        """Return the form with zeros for the samples that are not kept, whatever they hold."""
+
+        def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+            return masked(self.block(columns, samples, scratch), kept[samples], 1)
+
+        return Lazy(self, self.shape, block, self.calls_nodes)
 
     def reshaped(self, shape: Sequence[int]) -> Self:
         return self if shape == self.shape else self._changed(shape=tuple(shape))
@@ -99,8 +130,12 @@ class Form:
         """Return ‖gₙ‖², `[N]`."""
         return None
 
-    def dots(self) -> Tensor | None:
-        """Return gₙ·gₘ, `[N, N]`."""
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
+        """Return ‖gₙ‖² from inner products of positions, which square any cancellation, and the same without."""
+        return None
+
+    def dots(self) -> tuple[Tensor, Tensor | None] | None:
+        """Return gₙ·gₘ, `[N, N]`, and if positions may cancel, what ‖gₙ‖² is without their inner products."""
         return None
 
 
@@ -112,17 +147,27 @@ class Dense(Form):
         self.values = at_least_float32(values)
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        block = self.values[columns, samples]
-        return block.reshape(*block.shape[:2], *self.shape)
+        is_whole = columns == slice(0, self.columns) and samples == slice(0, self.n)
+        block = self.values if is_whole else self.values[columns, samples]
+        return block if block.shape[2:] == self.shape else block.reshape(*block.shape[:2], *self.shape)
+
+    def scaled(self, factor: Tensor) -> Form:
+        return self._changed(values=self.values * factor.to(self.device))
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(values=masked(self.values, kept, 1))
 
     def picked(self, samples: Sequence[int]) -> Form:
-        return Dense(self.dense()[:, list(samples)])
+        return Dense(self.dense()[:, on_device(samples, self.device)])
 
     def total(self, weights: Tensor | None = None) -> Tensor | None:
-        return self.values.sum((0, 1)).view(self.shape) if weights is None else None
+        if weights is None:
+            return self.values.sum((0, 1)).view(self.shape)
+        weights = weights if weights.dtype == self.values.dtype else weights.to(self.values.dtype)
+        return (weights @ self.values.reshape(self.n, self.size)).view(self.shape)
 
     def norms(self) -> Tensor:
-        return squared_lengths(self.values.reshape(self.n, self.footprint))
+        return squared_lengths(self.values.reshape(self.n, self.size))
 
 
 class Lazy(Form):

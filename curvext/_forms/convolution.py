@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._forms.base import Form
+from curvext._forms.base import Form, masked
 from curvext._forms.factored import MatrixProduct
 from curvext._forms.outer import Outer
 from curvext._forms.patches import Patches
-from curvext._forms.sides import Pixels, Side
+from curvext._forms.sides import GroupedVectors, Pixels, Side
+from curvext._kernels.cache import on_device
 from curvext._kernels.geometry import Geometry
 from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, library_chunk_size, spans
 
@@ -29,8 +30,8 @@ class Convolution(MatrixProduct):
         self.counts, self.inputs_first = counts, transposed
         self.kernel = (maps.shape[3], images.shape[3] // geometry.groups, *geometry.kernel)
         super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
-        self._frames, self._pixels = maps.shape[2], prod(geometry.output)
-        self.positions = self._frames * self._pixels
+        self._frames, self.pixels = maps.shape[2], prod(geometry.output)
+        self.positions = self._frames * self.pixels
         if not self._prefers_samples_as_groups():
             patches = self.positions * images.shape[3] * prod(geometry.kernel)
             self.footprint = max(self.footprint, patches)
@@ -38,19 +39,36 @@ class Convolution(MatrixProduct):
             largest = max(self.footprint, prod(maps.shape[2:]), prod(images.shape[2:]))
             self.footprint = largest * chunk_size(self.device) // library_chunk_size(self.device)
 
+    @property
+    def held(self) -> int:
+        return self.maps.numel() + self.images.numel()
+
+    def scaled(self, factor: Tensor) -> Form:
+        cotangents = "images" if self.inputs_first else "maps"
+        return self._changed(**{cotangents: getattr(self, cotangents) * factor.to(self.device)})
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(maps=masked(self.maps, kept, 1), images=masked(self.images, kept, 1))
+
     def sides(self) -> tuple[Side, Side]:
         pixels, patches = Pixels(self.maps), Patches(self.images, self.geometry)
         return (patches, pixels) if self.inputs_first else (pixels, patches)
 
+    def masked_inputs(self, kept: Tensor) -> Side:
+        if self.inputs_first:
+            return Pixels(self.maps * kept.view(1, self.n, self._frames, 1, *self.maps.shape[4:]))
+        return GroupedVectors(self.operands(slice(1), slice(None), Scratch())[1][0] * kept[:, None, :, None])
+
     def picked(self, samples: Sequence[int]) -> Form:
-        maps, images = self.maps[:, list(samples)], self.images[:, list(samples)]
+        chosen = on_device(samples, self.device)
+        maps, images = self.maps[:, chosen], self.images[:, chosen]
         return Convolution(maps, images, self.geometry, self.counts, self.inputs_first).reshaped(self.shape)
 
     def _prefers_samples_as_groups(self) -> bool:
         """Patches cost a copy per tap, which only a product with many output channels or few pixels repays."""
         out_channels, in_channels = self.kernel[0] // self.geometry.groups, self.kernel[1]
         depthwise = self.geometry.groups > 1 and in_channels == 1
-        return depthwise or (in_channels % 8 == 0 and self._pixels >= out_channels and prod(self.kernel[2:]) > 1)
+        return depthwise or (in_channels % 8 == 0 and self.pixels >= out_channels and prod(self.kernel[2:]) > 1)
 
     def goes_one_by_one(self) -> bool:
         return self.geometry.groups == 1 and not self._prefers_samples_as_groups() and super().goes_one_by_one()
@@ -81,18 +99,19 @@ class Convolution(MatrixProduct):
             total += self._kernel_gradient((maps[i] * weights[i]).flatten(0, 1), images[i].flatten(0, 1))
         return total.view(self.shape)
 
-    def norms(self) -> Tensor | None:
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
         """On a few pixels a kernel's gradients are far larger than the Gram matrices of its patches."""
         positions, geometry = self.positions, self.geometry
         if geometry.groups > 1 or 4 * positions > min(self.kernel[0], prod(self.kernel[1:])):
             return None
 
-        def norms_of(samples: slice) -> Tensor | None:
+        def norms_of(samples: slice) -> tuple[Tensor, Tensor] | None:
             maps, patches = self.operands(slice(1), samples, Scratch())
-            return Outer(maps[:, :, 0].mT, patches[0, :, 0], self.counts).norms()
+            return Outer(maps[:, :, 0].mT, patches[0, :, 0], self.counts).norms_by_grams()
 
         chunks = spans(self.n, chunk_size(self.device) // (positions * prod(self.kernel[1:])))
-        return torch.cat([norms_of(samples) for samples in chunks])  # type: ignore[misc]
+        norms, scales = zip(*map(norms_of, chunks))
+        return torch.cat(norms), torch.cat(scales)
 
     def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:
         """Return the ordinary gradient of `copies` such convolutions, side by side along the channels."""

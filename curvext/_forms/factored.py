@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from typing import Self
 
 import numpy as np
 import torch
@@ -20,16 +21,24 @@ class Factored(Form):
 
     inputs_first: bool  # Whether the input indexes the rows of that matrix.
     counts: np.ndarray  # The positions of each sample, padding apart.
+    positions: int  # Padding included.
+    is_paired = True  # Whether its sides become Kronecker factors without being asked to.
+    segments: tuple[int, ...] = ()  # If it was joined of several uses, the positions of each.
+
+    def unpaired(self) -> Self:
+        return self._changed(is_paired=False)
 
     def sides(self) -> tuple[Side, Side]:
         """Return the cotangents and the inputs."""
         raise NotImplementedError
 
+    def masked_inputs(self, kept: Tensor) -> Side:
+        """Return the inputs, with zeros at the positions that `kept`, `[N, T]`, leaves out."""
+        raise NotImplementedError
+
 
 class MatrixProduct(Factored):
     """A factored form whose blocks come from multiplying its sides."""
-
-    positions: int  # Padding included.
 
     def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
         """Return `[v, n, ..., rows, T]` and `[v, n, ..., T, columns]`. The inputs have one column for all."""

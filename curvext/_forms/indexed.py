@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._forms.base import Form
+from curvext._forms.base import Form, masked
 from curvext._forms.factored import Factored
 from curvext._forms.outer import Outer
 from curvext._forms.sides import OneHot, Side, Vectors
+from curvext._kernels.cache import on_device
 from curvext._kernels.memory import Scratch, at_least_float32
 
 
@@ -20,17 +21,26 @@ class Indexed(Factored):
 
     def __init__(self, outputs: Tensor, ids: Tensor, counted: Tensor, height: int, counts: np.ndarray) -> None:
         self.outputs, self.ids, self.counted, self.counts = at_least_float32(outputs), ids, counted, counts
-        self.matrix = (height, outputs.shape[-1])
+        self.matrix, self.positions = (height, outputs.shape[-1]), ids.shape[1]
         super().__init__(len(outputs), len(ids), self.matrix, outputs.device)
 
     def like(self, outputs: Tensor, ids: Tensor, counted: Tensor) -> "Indexed":
         return Indexed(outputs, ids, counted, self.matrix[0], self.counts).reshaped(self.shape)
 
+    def scaled(self, factor: Tensor) -> Form:
+        return self._changed(outputs=self.outputs * factor.to(self.device))
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(outputs=masked(self.outputs, kept, 1))
+
     def sides(self) -> tuple[Side, Side]:
         return Vectors(self.outputs), OneHot(self.ids, self.counted.to(self.outputs.dtype), self.matrix[0])
 
+    def masked_inputs(self, kept: Tensor) -> Side:
+        return OneHot(self.ids, (self.counted & kept).to(self.outputs.dtype), self.matrix[0])
+
     def picked(self, samples: Sequence[int]) -> Form:
-        chosen = list(samples)
+        chosen = on_device(samples, self.device)
         return self.like(self.outputs[:, chosen], self.ids[chosen], self.counted[chosen])
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:

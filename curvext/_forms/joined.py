@@ -10,6 +10,7 @@ from torch import Tensor
 from curvext._forms.base import Dense, Form
 from curvext._forms.indexed import Indexed
 from curvext._forms.outer import Outer
+from curvext._forms.sliced import Sliced
 from curvext._kernels.memory import Scratch
 
 
@@ -36,6 +37,16 @@ class Joined(Form):
     def transposed(self) -> Form:
         return Joined([part.transposed() for part in self.parts])
 
+    @property
+    def held(self) -> int:
+        return sum(part.held for part in self.parts)
+
+    def scaled(self, factor: Tensor) -> Form:
+        return Joined([part.scaled(factor) for part in self.parts])
+
+    def only(self, kept: Tensor) -> Form:
+        return Joined([part.only(kept) for part in self.parts])
+
     def picked(self, samples: Sequence[int]) -> Form:
         return Joined([part.picked(samples) for part in self.parts])
 
@@ -44,11 +55,12 @@ class Joined(Form):
             return None
         return reduce(Tensor.add_, (part.total(weights) for part in self.parts))  # type: ignore[arg-type,misc]
 
-    def norms(self) -> Tensor | None:
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
         match self.parts:
             case [Outer() as head, Indexed() as table] if head.matrix == table.matrix:
-                if (norms := head.norms()) is not None:
-                    return (norms + table.norms() + 2 * table.inner(head)).clamp(min=0)
+                if (found := head.norms_by_grams()) is not None:
+                    own = table.norms()
+                    return found[0] + own + 2 * table.inner(head), found[1] + own
         return None
 
 
@@ -67,6 +79,8 @@ def join(forms: Sequence[Form]) -> Form:
 def _likeness(form: Form) -> object:
     if isinstance(form, Outer | Indexed):
         return type(form), form.matrix, form.inputs_first
+    if isinstance(form, Sliced):
+        return Sliced, form.stored
     return Dense if isinstance(form, Dense) else form
 
 
@@ -76,8 +90,14 @@ def _join_alike(forms: list) -> Form:
         return first
     if isinstance(first, Dense):
         return Dense(reduce(torch.add, (form.dense() for form in forms)))
+    if isinstance(first, Sliced):
+        indices = sorted({index for form in forms for index in form.parts})
+        parts = {index: join([form.parts[index] for form in forms if index in form.parts]) for index in indices}
+        return Sliced(parts, first.stored[0]).reshaped(first.shape)
     fields = ("inputs",) if isinstance(first, Outer) else ("ids", "counted")
     inputs = [torch.cat([getattr(form, field) for form in forms], 1) for field in fields]
     joined = first.like(torch.cat([form.outputs for form in forms], 2), *inputs)
     joined.counts = sum(form.counts for form in forms)
+    joined.is_paired = all(form.is_paired for form in forms)
+    joined.segments = sum((form.segments or (form.outputs.shape[2],) for form in forms), ())
     return joined

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._forms.base import Form, squared_lengths
+from curvext._forms.base import Form, masked, squared_lengths
 from curvext._forms.factored import MatrixProduct
 from curvext._forms.sides import Side, Vectors
+from curvext._kernels.cache import on_device
 from curvext._kernels.matmul import matmul
 from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, spans
 
@@ -30,8 +31,21 @@ class Outer(MatrixProduct):
     def like(self, outputs: Tensor, inputs: Tensor) -> "Outer":
         return Outer(outputs, inputs, self.counts, self.inputs_first).reshaped(self.shape)
 
+    @property
+    def held(self) -> int:
+        return self.outputs.numel() + self.inputs.numel()
+
+    def scaled(self, factor: Tensor) -> Form:
+        return self._changed(outputs=self.outputs * factor.to(self.device))
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(outputs=masked(self.outputs, kept, 1), inputs=masked(self.inputs, kept, 0))
+
     def sides(self) -> tuple[Side, Side]:
         return Vectors(self.outputs), Vectors(self.inputs)
+
+    def masked_inputs(self, kept: Tensor) -> Side:
+        return Vectors(masked(self.inputs, kept, 0))
 
     def transposed(self) -> Form:
         if self.shape != self.matrix:
@@ -39,7 +53,8 @@ class Outer(MatrixProduct):
         return self._changed(inputs_first=not self.inputs_first, matrix=self.matrix[::-1], shape=self.matrix[::-1])
 
     def picked(self, samples: Sequence[int]) -> Form:
-        return self.like(self.outputs[:, list(samples)], self.inputs[list(samples)])
+        chosen = on_device(samples, self.device)
+        return self.like(self.outputs[:, chosen], self.inputs[chosen])
 
     def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
         left, right = self.ordered(self.outputs[columns, samples], self.inputs[None, samples])
@@ -59,19 +74,22 @@ class Outer(MatrixProduct):
         return matmul(left.flatten(0, 1).T, right.flatten(0, 1)).view(self.shape)
 
     def norms(self) -> Tensor | None:
-        outputs, inputs = self.outputs[0], self.inputs
-        if self.positions == 1:
-            return (squared_lengths(outputs) * squared_lengths(inputs)).view(-1)
-        # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
-        if 2 * self.positions * sum(self.matrix) > self.footprint:
-            return None
-        chunks = spans(self.n, chunk_size(self.device) // self.positions**2)
-        norms = [((outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)).sum((1, 2)) for i in chunks]
-        return torch.cat(norms).clamp(min=0)
+        return (squared_lengths(self.outputs) * squared_lengths(self.inputs)).view(-1) if self.positions == 1 else None
 
-    def dots(self) -> Tensor | None:
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
+        # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
+        if 2 * self.positions * sum(self.matrix) > self.size:
+            return None
+        outputs, inputs, norms, scales = self.outputs[0], self.inputs, [], []
+        for i in spans(self.n, chunk_size(self.device) // self.positions**2):
+            products = (outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)
+            norms.append(products.sum((1, 2)))
+            scales.append(products.diagonal(0, 1, 2).sum(1))
+        return torch.cat(norms), torch.cat(scales)
+
+    def dots(self) -> tuple[Tensor, Tensor | None] | None:
         n, positions = self.n, self.positions
-        if positions > 1 and n * positions**2 * sum(self.matrix) > (n + positions) * self.footprint:
+        if positions > 1 and n * positions**2 * sum(self.matrix) > (n + positions) * self.size:
             return None
         outputs, inputs = self.outputs.flatten(0, 2), self.inputs.flatten(0, 1)
 
@@ -80,4 +98,5 @@ class Outer(MatrixProduct):
             products = (outputs[rows] @ outputs.T) * (inputs[rows] @ inputs.T)
             return products.view(-1, positions, n, positions).sum((1, 3))
 
-        return torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])
+        dots = torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])
+        return dots, None if positions == 1 else (squared_lengths(outputs) * squared_lengths(inputs)).view(n, -1).sum(1)

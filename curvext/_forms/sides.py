@@ -49,6 +49,16 @@ class Vectors(Side):
         return memory_key(self.values)
 
 
+class GroupedVectors(Vectors):
+    """`[N, groups, T, width]`. Their moment is averaged over the groups."""
+
+    def add_to(self, moment: Moment, scale: float, scratch: Scratch) -> None:
+        super().add_to(moment, scale / self.values.shape[1], scratch)
+
+    def sums(self) -> Tensor:
+        return self.values.sum(2)
+
+
 class Pixels(Side):
     """`[V, N, frames, width, *pixels]`."""
 

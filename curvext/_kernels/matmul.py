@@ -26,9 +26,9 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     return is_large and _onednn_takes(left) and _onednn_takes(right) and not is_recording()
 
 
-def outruns_autograd(weight: Tensor, rows: int) -> bool:
+def outruns_autograd(operand: Tensor, work: int) -> bool:
     """Tell whether `matmul` gives a linear layer's gradient enough sooner to repay taking it out of autograd's pass."""
-    return rows * weight.numel() >= 64 * _LEAST_WORK and _onednn_takes(weight)
+    return work >= 64 * _LEAST_WORK and _onednn_takes(operand)
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

@@ -1,7 +1,9 @@
 """How much to work on at once, where to put it, and whether it fits."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from contextlib import suppress
+from math import inf, prod
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,7 +15,13 @@ from curvext._torch.state import is_recording
 # Elements of one chunk of work. A CPU wants them in its cache; an accelerator wants few, large launches.
 _CHUNK = {"cpu": 2**21}
 _ACCELERATOR_CHUNK = 2**26
+_WORTH_A_BUFFER = 2**15  # Elements. The allocator reuses smaller blocks by itself.
 _HUGE_PAGE = 2**21  # Bytes. NumPy asks for huge pages for arrays of twice this size, which saves most page faults.
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_GROUP_FILES = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def chunk_size(device: torch.device) -> int:
@@ -65,11 +73,37 @@ def output(shape: Sequence[int], like: Tensor) -> Tensor | None:
     return allocate(shape, like.dtype, like.device)
 
 
-def available_bytes(device: torch.device) -> int:
+def available_bytes(device: torch.device) -> float:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+        return min(psutil.virtual_memory().available, _left_in_container(), _left_of_address_space())
+    try:
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+    except RuntimeError:  # Not every back end tells.
+        return inf
+
+
+def _left_in_container() -> float:
+    """Return what Linux's control groups, in either version, leave to this process. Idle file pages count as free."""
+    left = inf
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in _GROUP_FILES:
+                folder, limit, usage, idle = _GROUP_FILES[controllers]
+                own = Path(path.lstrip("/"))
+                for group in (_GROUPS / folder / each for each in (own, *own.parents)):
+                    with suppress(OSError, ValueError):  # A group that is hidden, or has no limit.
+                        statistics = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                        used = int((group / usage).read_text()) - int(statistics.get(idle, 0))
+                        left = min(left, int((group / limit).read_text()) - used)
+    return left
+
+
+def _left_of_address_space() -> float:
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1
+    return inf if limit < 0 else limit - process.memory_info().vms
 
 
 class Scratch:
@@ -80,12 +114,16 @@ class Scratch:
 
     def take(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor | None:
         """Return a value for `out=`: none while autograd records, since it may keep the tensor."""
-        if torch.is_grad_enabled():
+        if (size := prod(shape)) < _WORTH_A_BUFFER or torch.is_grad_enabled():
             return None
-        key, size = (name, like.dtype, like.device), prod(shape)
+        key = name, like.dtype, like.device
         if key not in self._buffers or len(self._buffers[key]) < size:
             self._buffers[key] = allocate([size], like.dtype, like.device)
         return self._buffers[key][:size].view(shape)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor may be written over."""
+        return any(tensor.untyped_storage() is buffer.untyped_storage() for buffer in self._buffers.values())
 
     def copy(self, name: str, tensor: Tensor) -> Tensor:
         """Return the tensor, contiguous."""

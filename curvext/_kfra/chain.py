@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 from curvext._errors import UnsupportedError
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
-from curvext._reductions.factors import MAX_DIM
+from curvext._reductions.input_factor import MAX_DIM
 from curvext._samples.owners import along, merged, reshaped
 from curvext._sweep.ops import Edge, below
 from curvext._sweep.sweep import Step

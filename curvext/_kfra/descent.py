@@ -10,12 +10,13 @@ from torch import Tensor
 from curvext._curvature.objective import Objective
 from curvext._curvature.sources import ExactRoot
 from curvext._forms.base import Form
-from curvext._kernels.memory import Scratch, at_least_float32, chunk_size, clone, spans
+from curvext._kernels.memory import at_least_float32, chunk_size, clone, spans
 from curvext._kernels.moment import Moment
 from curvext._kfra.chain import Link
 from curvext._plan.collector import Collector
-from curvext._reductions.factors import MAX_DIM, Factors, SharedMoments, factored_parts
-from curvext._reductions.tally import Place, Tally
+from curvext._reductions.factors import Factors, Setting, factored_parts
+from curvext._reductions.input_factor import Recipe, SharedMoments
+from curvext._reductions.tally import Place, Tally, Workshop
 from curvext._sweep.graph import Graph
 from curvext._sweep.ops import Edge, Op
 from curvext._sweep.sweep import sweep
@@ -29,11 +30,13 @@ _SAME_FOR_ALL_SAMPLES = kinds.LINEAR_PER_ITEM | {kinds.MM, kinds.ADDMM, kinds.CO
 class Descent:
     """The factors of all parameters. `descend` computes them."""
 
-    def __init__(self, objective: Objective, links: list[Link], moments: SharedMoments, scratch: Scratch) -> None:
-        self.objective, self.links, self.moments, self.scratch = objective, links, moments, scratch
+    def __init__(self, objective: Objective, links: list[Link], moments: SharedMoments, workshop: Workshop) -> None:
+        self.objective, self.links, self.moments, self.scratch = objective, links, moments, workshop.scratch
         self.graph, self.plan, self.n = objective.graph, objective.plan, objective.plan.n
-        self.tallies = [Tally(parameter, self.n, scratch) for parameter in self.graph.parameters]
-        self.factors = [tally.need(Factors, "expand", MAX_DIM, self.moments) for tally in self.tallies]
+        self.tallies = [Tally(parameter, workshop, i) for i, parameter in enumerate(self.graph.parameters)]
+        self.factors = [
+            tally.need((Factors, (Setting(Recipe(), moments, self.plan.indirect),))) for tally in self.tallies
+        ]
         self.direct: dict[int, list[Tensor]] = {}
 
     def result(self, index: int) -> list[Tensor]:
@@ -79,7 +82,7 @@ class Descent:
             if (parts := factored_parts(form)) is None:
                 self.direct[index] = [over_positions("aibcjd->ij")]
                 return
-            a = self.moments.factor(self.tallies[index].parameter, parts, "expand", MAX_DIM, self.scratch)
+            a = self.moments.factor(index, parts, Recipe(), self.scratch).matrix
             b = over_positions("aibajb->ij")
             self.direct[index] = [a, b] if parts[0].inputs_first else [b, a]
 

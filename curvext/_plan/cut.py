@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from math import prod
 
 from curvext._errors import InputError
+from curvext._plan.model_graph import ModelGraph
 from curvext._sweep.graph import Graph
 from curvext._sweep.ops import Op, below
 from curvext._sweep.sweep import Step
@@ -25,14 +26,14 @@ class Cut:
     late: An operation that uses a parameter after the last place where the loss bends.
     """
 
-    def __init__(self, graph: Graph, outputs: Collection[Op], scored: Mapping[Op, list[Op]]) -> None:
+    def __init__(self, graph: ModelGraph) -> None:
         roots, ops = graph.roots, graph.ops
         self._ops = [op for op in ops if op.reach and op.has_data]
         self._scored: list[Op] = []
         self._inside: set[Op] = set()
         self.late: Op | None = None
         self._bent: set[Op] = set()  # The loss is not affine in these.
-        self._stop_at_predictions(outputs, scored)
+        self._stop_at_predictions(graph.marks.outputs, graph.marks.scored)
         self._stop_above_parameters()
         self.model = [op for op in ops if op in self._inside]
         self.steps: list[Step] = []
@@ -81,15 +82,15 @@ class Cut:
 
     @staticmethod
     def _ends_in_loss(output: Op, through_softmax: bool) -> bool:
-        """Tell whether a model's output is a recognised loss, scaled or rearranged."""
-        seen, stack = set(), [output]
+        """Tell whether a model's output was made of a recognised loss, with no further parameter."""
+        seen, stack = set(), [(output, through_softmax)]
         while stack:
-            op = stack.pop()
-            if op.kind in _NAMED_LOSSES or (through_softmax and op.kind == kinds.LOG_SOFTMAX):
+            op, is_linear = item = stack.pop()
+            if op.kind in _NAMED_LOSSES or (is_linear and op.kind == kinds.LOG_SOFTMAX):
                 return True
-            if op not in seen and op.has_data and op.is_affine and not _joins_parameter(op):
-                seen.add(op)
-                stack += op.sources
+            if item not in seen and op.has_data and not _joins_parameter(op):
+                seen.add(item)
+                stack += [(source, is_linear and op.is_affine) for source in op.sources]
         return False
 
     def _stop_above_parameters(self) -> None:

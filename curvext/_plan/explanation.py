@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from curvext._errors import UnsupportedError
+from curvext._errors import AssumptionWarning, UnsupportedError, warn
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan, Use, make_plan
+from curvext._plan.reading import STATE_THEM
 from curvext._samples.owners import NOBODY, along
 from curvext._sweep.ops import Edge
 from curvext._table import table
@@ -44,10 +45,25 @@ def explain(loss: Tensor, *, allow_coupling: bool = False) -> Explanation:
 
 def describe(graph: ModelGraph, plan: Plan) -> str:
     predictions = _listed(_layout(plan, edge) for edge in plan.cut.predictions) or "none"
-    checked = "followed from the input" if graph.evidence.anchors else "assumed from the shapes"
+    checked = "assumed" if plan.doubts else "followed from the input"
     heading = f"{' + '.join(map(str, plan.sizes))} samples. Predictions: {predictions}; {checked}."
+    heading += "".join(f"\n{line}" for line in assumptions(graph, plan))
     rows = [_row(plan, index, name) for index, name in enumerate(graph.names)]
     return f"{heading}\n\n{table(['parameter', 'rule', 'uses', 'sample axis', 'why'], rows)}"
+
+
+def assumptions(graph: ModelGraph, plan: Plan) -> list[str]:
+    """Return a sentence or two on each thing that the plan could not establish."""
+    causes = (doubt.text.format(where=doubt.op and graph.locate(doubt.op)) for doubt in plan.doubts)
+    return [
+        f"Assumed that there are N = {plan.n} samples: {cause}. To be sure, {STATE_THEM}."
+        for cause in dict.fromkeys(causes)
+    ]
+
+
+def warn_of_assumptions(graph: ModelGraph, plan: Plan) -> None:
+    if plan.doubts:
+        warn("\n".join(assumptions(graph, plan)), AssumptionWarning)
 
 
 def _row(plan: Plan, index: int, name: str) -> list[str]:

@@ -1,164 +1,150 @@
-"""The graph below a loss, with the notes of the forward pass read back onto it."""
+"""The graph below a loss, with the models that took part and the notes that they left."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from curvext._errors import InputError, UnsupportedError
+from curvext._errors import UnsupportedError
 from curvext._record.marks import whole_model
-from curvext._record.recorder import NOTES, Call, Entry, Returned, Scored
-from curvext._samples.layout import Evidence
-from curvext._samples.owners import Owners, shifted
-from curvext._sweep.graph import Graph
-from curvext._sweep.ops import Edge, Op
+from curvext._record.notes import NOTES, Call, Entry, Note, Returned, Scored
+from curvext._sweep.graph import Description, Graph
+from curvext._sweep.ops import Op, below
 from curvext._sweep.parameter_set import ParameterSet
 from curvext._sweep.second_order import NoSecondDerivative
-from curvext._sweep.sweep import call_node
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
-from curvext._torch.modules import is_sharded
-from curvext._torch.nodes import sequence_number
+from curvext._torch.modules import parameters_of
+from curvext._torch.nodes import Leaf, sequence_number
 
-_INPUT_SLOT = {kinds.MM: 0, kinds.ADDMM: 1, kinds.CONVOLUTION: 0}
+_INPUT_SLOT = {kinds.MM: 0, kinds.ADDMM: 1, kinds.CONVOLUTION: 0, kinds.LINEAR: 0}
 
 
-class ModelGraph(Graph):
-    """The graph of one backward pass, and the models that took part in it.
+class Marks(NamedTuple):
+    """What the notes say of the operations.
 
     Attributes:
-        parameters: Their trainable parameters that this pass is for. A `ParameterSet` holds indices into it.
         leaves: The index of the parameter at each leaf.
         outputs: The operations that hold a model's per-sample outputs.
         scored: For the output of an extended loss, its arguments.
+        unnoted: Layers that may read data which left no note, having come through code that torch does not see.
+    """
+
+    leaves: dict[Op, int]
+    outputs: set[Op]
+    scored: dict[Op, list[Op]]
+    unnoted: set[Op]
+
+
+class ModelGraph(Graph):
+    """The graph of one backward pass.
+
+    Attributes:
+        notes: Each with the number of its node.
+        parameters: The models' trainable parameters that this pass is for. A `ParameterSet` holds indices into it.
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge], wanted: Collection[Tensor] | None = None) -> None:
         super().__init__(roots)
-        notes = [(op, content) for op in self.ops for content in self.nodes[op.number].metadata.get(NOTES, ())]
-        self._entries = [(op, content) for op, content in notes if isinstance(content, Entry)]
-        self._returned = [(op, content) for op, content in notes if isinstance(content, Returned)]
-        self.scored = {
-            op: [self.description.by_number[self.numbers[node]] for node in content.arguments if node in self.numbers]
-            for op, content in notes
-            if isinstance(content, Scored)
-        }
-        self.calls: list[Call] = list(dict.fromkeys(content.call for _, content in self._entries + self._returned))
-        self.models = list(dict.fromkeys(map(self._model_of, self.calls)))
-        self.all_parameters = list({id(p): p for model in self.models for p in model.parameters()}.values())
+        self.notes: list[tuple[int, Note]] = []
+        self._variables: dict[int, Tensor] = {}
+        for number, node in enumerate(self.nodes):
+            if node.__class__ is Leaf:
+                self._variables[number] = node.variable
+            elif NOTES in node.metadata:
+                self.notes += [(number, content) for content in node.metadata[NOTES]]
+        self.calls: list[Call] = list({c.call: None for _, c in self.notes if not isinstance(c, Scored)})
+        self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
+        self.all_parameters = list({id(p): p for model in self.models for p in parameters_of(model)}.values())
         chosen = None if wanted is None else {id(tensor) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
-        self.leaves: dict[Op, int] = {}
-        self.outputs: set[Op] = set()
-        self._annotate()
+        position = {id(p): i for i, p in enumerate(self.parameters)}
+        self._indices = {number: position.get(id(variable)) for number, variable in self._variables.items()}
 
-    def _model_of(self, call: Call) -> nn.Module:
-        if (root := call.root()) is not None:
+    def _model_of(self, root: nn.Module | None) -> nn.Module:
+        if root is not None:
             return whole_model(root)
         # The model was a temporary, but the user may hold its layers.
-        leaves = (self[op].node.variable for op in self.ops if op.kind == kinds.LEAF)
-        return nn.ParameterList(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
+        return nn.ParameterList(leaf for leaf in self._variables.values() if isinstance(leaf, nn.Parameter))
 
-    def _annotate(self) -> None:
-        position = {id(p): i for i, p in enumerate(self.parameters)}
-        with_entries = {entry.call for _, entry in self._entries}
-        for op, _ in self._entries:
-            op.has_data = True
-        returned = {op: content for op, content in self._returned if op.shapes[content.output]}
-        for op in reversed(self.ops):
+    def signature(self) -> Hashable:
+        """Return all that a plan depends on, apart from what it checks again."""
+        places = {call: place for place, call in enumerate(self.calls)}
+
+        def outline(content: Note) -> tuple:
+            if isinstance(content, Scored):
+                return tuple(map(self.numbers.get, content.arguments))
+            entered = (content.role, content.trace.rank) if isinstance(content, Entry) else None
+            return "call", places[content.call], content.output, entered
+
+        calls = [
+            (call.n, call.batch_dim, call.is_stated, call.container, self.numbers.get(call.source), self.is_whole(call))
+            for call in self.calls
+        ]
+        shapes = [trace.shape for call in self.calls if call.n == 1 for trace in call.inputs]
+        notes = [(number, outline(content)) for number, content in self.notes]
+        parts = self.outlines, self.starts, notes, calls, shapes, self._indices.values(), [len(self.parameters)]
+        return tuple(map(tuple, parts))
+
+    def is_whole(self, call: Call) -> bool:
+        """Tell whether what was called is a model, not a part of one. The items of a mere container count as models."""
+        roots = [root for reference in call.roots if (root := reference()) is not None]
+        return all(
+            (whole := whole_model(root)) is root or type(whole) in (nn.ModuleList, nn.ModuleDict) for root in roots
+        )
+
+    def noted(self, kind: type) -> Iterator[tuple[int, Op]]:
+        """Yield the place among the notes, and the operation, for each note of a kind."""
+        by_number = self.description.by_number
+        return ((i, by_number[number]) for i, (number, content) in enumerate(self.notes) if isinstance(content, kind))
+
+    def _describe(self) -> Description:
+        description = super()._describe()
+        self._marks = self._annotate(description)
+        return description
+
+    @property
+    def marks(self) -> Marks:
+        self.description  # noqa: B018
+        return self._marks
+
+    def adopt(self, description: Description, marks: Marks) -> None:
+        """Take over the operations of a graph with the same signature."""
+        self.description, self._marks = description, marks
+
+    def _annotate(self, description: Description) -> Marks:
+        by_number, marks = description.by_number, Marks({}, set(), {}, set())
+        returned, with_entries = {}, set()
+        for number, content in self.notes:
+            op = by_number[number]
+            if isinstance(content, Scored):
+                marks.scored[op] = [by_number[self.numbers[node]] for node in content.arguments if node in self.numbers]
+            elif isinstance(content, Entry):
+                op.has_data = True
+                with_entries.add(content.call)
+            elif op.shapes[content.output]:
+                returned[op] = content
+        in_models = below(by_number[number] for number, content in self.notes if isinstance(content, Returned))
+        sizes = {call.n for call in self.calls if call.n}
+        for op in reversed(description.ops):
             op.reach = ParameterSet.union(source.reach for source in op.sources)
             op.live_slots = [slot for slot, edge in enumerate(op.inputs) if edge and edge.op.reach]
-            if op.kind == kinds.LEAF and (index := position.get(id(self.nodes[op.number].variable))) is not None:
-                self.leaves[op], op.reach = index, ParameterSet.of(index)
-            op.has_data |= any(source.has_data for source in op.sources)
-            op.has_data = op.has_data or self._is_first_layer(op)
-            if content := returned.get(op):
-                call, shape = content.call, op.shapes[content.output]
+            if (index := self._indices.get(op.number)) is not None:
+                marks.leaves[op], op.reach = index, ParameterSet.of(index)
+            op.has_data = op.has_data or any(source.has_data for source in op.sources)
+            if not op.has_data and op in in_models and _reads_constant_rows(op, sizes):
+                op.has_data = True
+                marks.unnoted.add(op)
+            if output := returned.get(op):
+                call, shape = output.call, op.shapes[output.output]
                 looks_batched = len(shape) > max(call.batch_dim, 1) and shape[call.batch_dim] == call.n
                 if op.has_data or looks_batched or call not in with_entries:
                     op.has_data = True
-                    self.outputs.add(op)
-
-    def _is_first_layer(self, op: Op) -> bool:
-        """Tell whether a layer reads data that left no note: inside an attention call, say, or after a detach."""
-        if op.kind not in _INPUT_SLOT or ((edge := op.inputs[_INPUT_SLOT[op.kind]]) and edge.op.reach):
-            return False
-        return any(
-            call.n
-            and call.spans
-            and op.shape[0] % call.n == 0
-            and sequence_number(self.nodes[op.number]) in call.spans[-1][0]
-            for call in self.calls
-        )
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        """The samples, and what the forward pass knows of their layout."""
-        noted = {op for op, _ in self._entries}
-        downstream: set[Op] = set()  # Of another entry. There the graph knows better than the notes.
-        for op in reversed(self.ops):
-            if any(source in noted or source in downstream for source in op.sources):
-                downstream.add(op)
-        firsts = [(op, entry) for op, entry in self._entries if op not in downstream]
-        # A module that is fed another's output takes over its samples.
-        fed = {entry.call for _, entry in self._entries} - {entry.call for _, entry in firsts}
-        leading = [call for call in self.calls if call not in fed]
-        sizes = sorted({self._size(call) for call in leading})
-        offsets = {n: sum(sizes[:i]) for i, n in enumerate(sizes)}
-        anchors: dict[Edge, Owners] = {}
-        for op, entry in firsts:
-            if entry.trace.fed_as_features():
-                raise InputError(
-                    f"{self.locate(op)} takes the sample axis for its features, so the input seems to have no batch "
-                    "axis. Add one with unsqueeze(0), or pass the right batch_dim to extend()."
-                )
-            if owners := entry.trace.owners:
-                anchors[Edge(op, entry.output)] = shifted(owners, offsets[self._size(entry.call)])
-        origins = {op: self._size(content.call) for op, content in self._returned + firsts if content.call not in fed}
-        return Evidence(offsets, leading[0].batch_dim, anchors, origins)
-
-    @staticmethod
-    def _size(call: Call) -> int:
-        if call.n is None:
-            raise InputError(
-                f"The first tensor given to {type(call.root()).__name__} has no axis {call.batch_dim}, or there is "
-                "none, so the input has no batch axis. Pass a batch first, or the right batch_dim to extend()."
-            )
-        return call.n
-
-    def audit(self) -> None:
-        """Refuse a graph that does not show all that happens to the parameters."""
-        some_unreached = len(self.leaves) < len(self.parameters)
-        for op in self.ops:
-            if op.kind in kinds.OPAQUE and (op.reach or some_unreached or not self.calls):
-                raise UnsupportedError(f"In {self.locate(op)}: {kinds.OPAQUE[op.kind]}")
-        if not self.calls:
-            raise UnsupportedError(
-                "No extended module is in the graph of this backward pass. Call extend(model) before the forward "
-                "pass, and run that outside disable(), torch.func and torch.compile."
-            )
-        if any(map(is_sharded, self.models)):
-            raise UnsupportedError("FSDP shards the parameters of this model. Use DistributedDataParallel instead.")
-        for i, parameter in enumerate(self.parameters):
-            if parameter.is_complex() or type(parameter.data) is not Tensor:
-                raise UnsupportedError(
-                    f"{self.names[i]} is complex or of a special tensor type, for which the results are not defined. "
-                    "Freeze it, or store it as a plain real tensor."
-                )
-        # A function that runs a backward pass of its own hides parameters. Probing exposes it, where there is any.
-        unprobed = some_unreached or all(call.n == 1 for call in self.calls)
-        for op in self.ops:
-            if (
-                op.in_python
-                and op.kind not in kinds.PASS_THROUGH
-                and self.parameters
-                and (unprobed or (op.has_data and not op.reach))
-            ):
-                with torch.no_grad(), Reading():
-                    call_node(self[op], [None] * len(op.shapes))
+                    marks.outputs.add(op)
+        return marks
 
     @cached_property
     def indispensable(self) -> list[GradientEdge]:
@@ -179,16 +165,13 @@ class ModelGraph(Graph):
 
     @cached_property
     def names(self) -> list[str]:
-        found = {id(p): name for model in self.models for name, p in self._named(model, model.named_parameters())}
+        several = sum(next(model.parameters(), None) is not None for model in self.models) > 1
+        found = {
+            id(parameter): f"{type(model).__name__}[{place}].{name}" if several else name
+            for place, model in enumerate(self.models)
+            for name, parameter in model.named_parameters()
+        }
         return [found[id(p)] for p in self.parameters]
-
-    def _named(self, model: nn.Module, items: object) -> list:
-        prefix = f"{type(model).__name__}[{self.models.index(model)}]." if self._several_models else ""
-        return [(prefix + name, item) for name, item in items]  # type: ignore[attr-defined]
-
-    @cached_property
-    def _several_models(self) -> bool:
-        return sum(next(model.parameters(), None) is not None for model in self.models) > 1
 
     def names_in(self, parameters: ParameterSet) -> list[str]:
         return [self.names[index] for index in parameters]
@@ -196,10 +179,16 @@ class ModelGraph(Graph):
     def locate(self, op: Op) -> str:
         """Name the module that ran an operation."""
         number = sequence_number(self.nodes[op.number])
-        for module in (module() for call in self.calls for span, module in call.spans if number in span):
+        for module in (module() for call in self.calls for start, end, module in call.spans if start <= number < end):
             if module is None:
                 return "the model"
             names = (name for model in self.models for name, part in model.named_modules() if part is module)
             name = next(names, "")
             return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
         return "the loss"
+
+
+def _reads_constant_rows(op: Op, sizes: Collection[int]) -> bool:
+    if op.kind not in _INPUT_SLOT or ((edge := op.inputs[_INPUT_SLOT[op.kind]]) and edge.op.reach):
+        return False
+    return any(op.shape[0] % n == 0 for n in sizes)

@@ -8,18 +8,28 @@ from math import prod
 from typing import NamedTuple
 
 from curvext._errors import InputError, UnsupportedError
+from curvext._kernels.cache import bytes_in
+from curvext._plan.audit import audit
+from curvext._plan.coupling import may_mix
 from curvext._plan.cut import Cut
+from curvext._plan.memory import recalled
 from curvext._plan.model_graph import ModelGraph
+from curvext._plan.reading import STATE_THEM, read_evidence
 from curvext._rules.general import kept_order
 from curvext._rules.rule import Rule, find_rule
 from curvext._rules.user import TAP, interior, rehearse
+from curvext._samples.evidence import Doubt
+from curvext._samples.inquiry import Check, Inquiry
 from curvext._samples.layout import Layout, Mixing, Search
 from curvext._samples.owners import moved, reshaped
 from curvext._samples.rows import OwnedRows
-from curvext._sweep.ops import Edge, Op, below, reach_of
+from curvext._samples.sequences import across_sequences
+from curvext._sweep.calls import Communicates
+from curvext._sweep.ops import Edge, Op, Shape, below, reach_of
 from curvext._sweep.parameter_set import NONE, ParameterSet
 from curvext._sweep.sweep import Step
 from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
 
 _ALLOW_COUPLING = "or pass allow_coupling=True to extract() to get each sample's share of the gradient at each layer"
 
@@ -37,10 +47,20 @@ class Use(NamedTuple):
         return self.op.input(self.slot)
 
     @property
+    def is_transposed(self) -> bool:
+        return any(op.kind == kinds.T for op in _on_the_way(self.edge.op))
+
+    @property
     def why_slow(self) -> str:
         if find_rule(self.op, self.slot):
             return f"samples differ along an axis that the rule for {self.op} does not cover"
         return f"no rule covers the operation {self.op}"
+
+
+def _on_the_way(op: Op) -> list[Op]:
+    """Return the operation and those below it, as long as they are casts or transposes of a matrix."""
+    is_cast = op.kind == kinds.CAST and op.device == op.sources[0].device and not op.reads_complex
+    return [op, *_on_the_way(op.sources[0])] if is_cast or (op.kind == kinds.T and len(op.shape) == 2) else [op]
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,8 @@ class Plan:
         used: The parameters with a use.
         reused: Those with more than one.
         tapped: The operations inside layers whose registered rule is in force, and that layer's parameters.
+        doubts: What was assumed of the samples.
+        loss_may_mix: False if the loss is known to keep the samples apart.
     """
 
     sizes: tuple[int, ...]
@@ -70,6 +92,8 @@ class Plan:
     used: ParameterSet
     reused: ParameterSet
     tapped: dict[Op, ParameterSet]
+    doubts: list[Doubt]
+    loss_may_mix: bool
 
     @property
     def n(self) -> int:
@@ -94,6 +118,26 @@ class Plan:
         return self.leaves.get(op)
 
     @cached_property
+    def sole_uses(self) -> dict[int, Use]:
+        """For each parameter that one use reads, as it is stored or transposed, that use."""
+        found = {}
+        for use in self.all_uses():
+            *way, last = _on_the_way(use.edge.op)
+            index = self.leaves.get(last)
+            if index is not None and index not in self.reused and sum(op.kind == kinds.T for op in way) < 2:
+                found[index] = use
+        return found
+
+    @cached_property
+    def shortcuts(self) -> dict[tuple[Op, int], tuple[int, bool]]:
+        """For each of those uses, by operation and slot: its parameter, and whether it is transposed."""
+        return {(use.op, use.slot): (index, use.is_transposed) for index, use in self.sole_uses.items()}
+
+    @cached_property
+    def slow_uses(self) -> list[Use]:
+        return [use for use in self.all_uses() if use.rule is None]
+
+    @cached_property
     def indirect(self) -> ParameterSet:
         """The parameters with a use that is not simply that of a layer's weight."""
         uses = (
@@ -109,16 +153,24 @@ class Plan:
 
 
 def make_plan(graph: ModelGraph, allow_coupling: bool = False) -> Plan:
-    return _Planner(graph, allow_coupling).plan
+    """Return the plan of an earlier graph if it still holds, or else a new one."""
+
+    def make(graph: ModelGraph) -> tuple[Plan, list[Check], int]:
+        planner = _Planner(graph, allow_coupling)
+        arrays = {*planner.layout.owners.values(), *(use.rows for use in planner.plan.all_uses())}
+        return planner.plan, planner.inquiry.checks + planner.layout.checks, bytes_in(list(arrays))
+
+    return recalled(graph, allow_coupling, make)
 
 
 class _Planner:
     """Makes one plan, or refuses."""
 
     def __init__(self, graph: ModelGraph, allow_coupling: bool) -> None:
-        graph.audit()
-        self.graph, self.n = graph, graph.evidence.n
-        self.cut = Cut(graph, graph.outputs, graph.scored)
+        self._communicating, self.inquiry = audit(graph), Inquiry(graph)
+        self.evidence = read_evidence(graph, self.inquiry)
+        self.graph, self.n = graph, self.evidence.n
+        self.cut = Cut(graph)
         self.steps: list[Step] = []
         self.uses: dict[Op, list[Use]] = {}
         self.arrivals: Counter[Op] = Counter()
@@ -134,8 +186,9 @@ class _Planner:
                 onward[op] = op.live_slots[:1] if op.kind == TAP else op.live_slots
                 self.arrivals.update(op.input(slot).op for slot in onward[op])
         self.plan = Plan(
-            tuple(graph.evidence.offsets), graph.leaves, self.cut, self.layout, self.steps, self.uses, onward,
-            dict(self.arrivals), self.used, self.reused, dict(self.tapped),
+            tuple(self.evidence.offsets), graph.marks.leaves, self.cut, self.layout, self.steps, self.uses, onward,
+            dict(self.arrivals), self.used, self.reused, dict(self.tapped), self.evidence.doubts + self.layout.doubts,
+            self.n > 1 and may_mix(self.cut, self.layout.owners),
         )  # fmt: skip
 
     def _closed_interiors(self) -> dict[Op, set[Op]]:
@@ -152,9 +205,9 @@ class _Planner:
 
     def _find_layout(self, allow_coupling: bool) -> Layout:
         penalized, rowwise = below(edge.op for edge in self.cut.penalties), set().union(*self._interiors.values())
-        search = Search(self.graph, self.cut.model, self.graph.evidence, penalized, rowwise, allow_coupling)
+        search = Search(self.graph, self.cut.model, self.evidence, penalized, rowwise)
         try:
-            return search.find(self.cut.predictions)
+            return search.find(self.cut.predictions, allow_coupling)
         except Mixing as mixing:
             raise self._refusal(mixing.op) from None
 
@@ -164,11 +217,14 @@ class _Planner:
                 f"Batch norm in training mode mixes the samples in {self.graph.locate(op)}, so none has a gradient "
                 f"of its own. Call eval() on it, use GroupNorm, {_ALLOW_COUPLING}."
             )
+        if op in self._communicating:
+            return Communicates(op)  # type: ignore[arg-type]
         if op is not None and op.has_data:
             return UnsupportedError(
                 f"The operation {op} in {self.graph.locate(op)} mixes the samples, so none has a gradient of its own. "
-                f"If the input has no batch axis, add one; if that is not axis {self.graph.evidence.batch_dim}, pass "
-                f"batch_dim to extend(). Otherwise detach the value that mixes them, {_ALLOW_COUPLING}."
+                f"If the input has no batch axis, add one; if that is not axis {self.evidence.batch_dim}, pass "
+                f"batch_dim to extend(); if a sample is several rows, {STATE_THEM}. "
+                f"Otherwise detach the value that mixes them, {_ALLOW_COUPLING}."
             )
         if (late := self.cut.late or op) is not None:
             names = self.graph.names_in(reach_of(Edge(s, 0) for s in [late, *late.sources] if not s.has_data))
@@ -180,7 +236,7 @@ class _Planner:
         return InputError(
             f"The predictions {shapes} have no axis for the {self.n} samples of the input. Either the input has no "
             "batch axis (add one, or pass batch_dim to extend()), or the model mixes its samples into one result "
-            "(return one for each sample)."
+            f"(return one for each sample). If a sample is several rows, {STATE_THEM}."
         )
 
     def _plan_owned(self, op: Op) -> None:
@@ -190,7 +246,7 @@ class _Planner:
         if op.kind == TAP:
             own = [use for use in uses if use.slot and use.rule and op in self._interiors]
             if own:
-                rehearse(self.graph[op])
+                self.inquiry.ask(rehearse, op)
             for inner in self._interiors.get(op, ()):
                 self.tapped[inner] |= reach_of(use.edge for use in own)
             uses = own + [use._replace(rule=None) for use in uses if not use.slot]
@@ -210,11 +266,24 @@ class _Planner:
                 f"The output of {op} in {self.graph.locate(op)} has no sample axis, so not even allow_coupling can "
                 f"share out the gradient of {', '.join(self.graph.names_in(op.input(slot).op.reach))}. Freeze it."
             )
-        if owners and rule and (axes := rule.row_axes(self.graph[op], slot)) is not None:
+        if op.kind == kinds.RECURRENCE:
+            known = {i: self.layout.owners[edge] for i, edge in enumerate(op.outputs) if edge in self.layout.owners}
+            owners = found[0] if (found := across_sequences(op, known)) else owners
+        if owners and rule and (axes := self._row_axes(rule, op, slot)) is not None:
             shape = rule.view(op)
             owners = owners if shape == op.shape else reshaped(owners, op.shape, shape)
             if not set(owners.axes) <= set(axes):  # Elements that nobody reads may make it seem so.
                 owners = moved(owners, tuple(axis if axis in axes else None for axis in range(len(shape))))
             if owners:
                 return Use(op, slot, rule, OwnedRows(self.n, shape, axes, owners))
+        if op in self._communicating:
+            raise Communicates(op)
         return Use(op, slot)
+
+    def _row_axes(self, rule: Rule, op: Op, slot: int) -> Shape | None:
+        return self.inquiry.ask(_row_axes, rule, op, slot) if rule.reads_node else _row_axes(self.graph, rule, op, slot)
+
+
+def _row_axes(graph: ModelGraph, rule: Rule, op: Op, slot: int) -> Shape | None:
+    with Reading():
+        return rule.row_axes(graph[op], slot)

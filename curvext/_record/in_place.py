@@ -16,14 +16,15 @@ def _write_back(compute: Callable, view: Tensor, other: Tensor, **options: Any) 
     return view.copy_(compute(view.clone() if compute is torch.mul else view, other, **options))
 
 
-def exposed(func: Callable, args: tuple) -> Callable:
+def _exposed(func: Callable, args: tuple) -> Callable | None:
     """Return what to call in place of a torch function, so that a broadcast parameter meets its rule."""
-    if func not in _OUT_OF_PLACE or len(args) != 2 or not isinstance(args[1], Tensor) or not torch.is_grad_enabled():
-        return func
+    if len(args) != 2 or not isinstance(args[1], Tensor) or not torch.is_grad_enabled():
+        return None
     view, other = args
+    if base_of(view) is None or not other.requires_grad or other.is_nested:
+        return None
     broadcasts = other.numel() < view.numel() and torch.can_cast(other.dtype, view.dtype)
-    return (
-        partial(_write_back, _OUT_OF_PLACE[func])
-        if base_of(view) is not None and other.requires_grad and broadcasts
-        else func
-    )
+    return partial(_write_back, _OUT_OF_PLACE[func]) if broadcasts else None
+
+
+EXPOSED = dict.fromkeys(_OUT_OF_PLACE, _exposed)

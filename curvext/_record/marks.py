@@ -10,18 +10,31 @@ _models: weakref.WeakSet["Extended"] = weakref.WeakSet()  # Lets a part that is 
 
 
 class Extended:
-    """The mark on an extended module. `model` is the module itself if it was the one given to `extend`."""
+    """The mark on an extended module. `model` is the module itself if it was the one given to `extend`.
+
+    Attributes:
+        is_quiet: For training and for evaluation: whether no call so far has given the recorder anything to do.
+        was_disabled: Whether its latest call was under `disable`. A checkpoint's recomputation must do as that did.
+    """
 
     __module__ = "curvext._engine.hooks"  # Where stored models look for it.
 
     def __init__(self, model: nn.Module | None, batch_dim: int, handles: list[RemovableHandle]) -> None:
         self.model = None if model is None else weakref.ref(model)
         self.batch_dim, self.handles = batch_dim, handles
+        self.is_quiet: dict[bool, bool] = {}
+        self.was_disabled = False
         if model is not None:
             _models.add(self)
 
     def __reduce__(self) -> tuple:
         return Extended, (self.model and self.model(), self.batch_dim, self.handles)
+
+
+def watch_again(model: nn.Module) -> None:
+    """Have the next forward pass watched throughout, since the model has done something new."""
+    for mark in filter(None, (vars(part).get(MARK) for part in model.modules())):
+        mark.is_quiet = {training: False for training, is_quiet in mark.is_quiet.items() if not is_quiet}
 
 
 def whole_model(root: nn.Module) -> nn.Module:

@@ -1,138 +1,116 @@
-"""What a forward pass leaves on the graph: where the data enters, and which tensors the model returned.
+"""The torch function mode that watches a forward pass."""
 
-The notes live in the nodes' metadata, so they die with the graph.
-"""
-
-import dataclasses
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
-from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
-from curvext._record.in_place import exposed
-from curvext._record.recurrent import unfused
-from curvext._record.tracker import LOST, Trace, Tracker
-from curvext._samples.owners import along
-from curvext._torch.nodes import Node, next_sequence_number, sequence_number
-from curvext._torch.tensors import base_of
+from curvext._record.in_place import EXPOSED
+from curvext._record.inputs import seed_arguments, tensors_in
+from curvext._record.marks import Extended
+from curvext._record.notes import Call, Returned, note
+from curvext._record.recurrent import UNFUSED
+from curvext._record.tracker import Tracker, same_elements
+from curvext._torch.modes import Interceptor, leave_mode, pop_if_on_top, push_mode
+from curvext._torch.nodes import next_sequence_number
 
-NOTES = "curvext"
+# Each takes a call, and returns what to run in its place or else None.
+_REWRITES: dict[Callable, Callable[[Callable, tuple], Callable | None]] = {**EXPOSED, **UNFUSED}
+_SETITEM = Tensor.__setitem__
 
 
-@dataclass(eq=False)
-class Call:
-    """One call of an extended module that no other encloses.
+class Recorder(Interceptor):
+    """Watches one `Call`.
 
-    It refers to modules weakly: one that keeps an activation would else close a cycle that Python cannot see.
+    A mode adds a tenth to a step on a deep model. So it rests inside a module that gets no traced argument and
+    gave it nothing to do before.
+
+    Attributes:
+        open: The modules that are running: each with its frame, its first sequence number and the count of events.
+        outer: The recorder to go back to.
     """
 
-    root: weakref.ref[nn.Module]
-    batch_dim: int
-    n: int | None = None  # None if the input has no such axis.
-    # The sequence numbers of the nodes that each module made, innermost module first.
-    spans: list[tuple[range, weakref.ref[nn.Module]]] = field(default_factory=list)
-
-
-class Entry(NamedTuple):
-    """The first node computed from something that the model's input led to."""
-
-    call: Call
-    output: int
-    trace: Trace
-
-
-class Returned(NamedTuple):
-    """A node whose output the model returned."""
-
-    call: Call
-    output: int
-
-
-class Scored(NamedTuple):
-    """The node returned by an extended loss, and the nodes of its arguments."""
-
-    arguments: list[Node]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, Distribution):
-        yield from tensors_in(vars(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, entry.name, None) for entry in dataclasses.fields(value)])
-
-
-def note(node: Node, content: Entry | Returned | Scored) -> None:
-    node.metadata.setdefault(NOTES, []).append(content)
-
-
-def _made_since(tensor: Tensor, start: int) -> Iterator[Tensor]:
-    """Yield the tensor if a new node made it, and its base too: an in-place change drops a view's own node."""
-    base = base_of(tensor)
-    same = base is not None and base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
-    for candidate in (tensor, base) if same else (tensor,):
-        if candidate is not None and candidate.grad_fn is not None and sequence_number(candidate.grad_fn) >= start:
-            yield candidate
-
-
-class Recorder(TorchFunctionMode):
-    """Watches one `Call`."""
-
-    def __init__(self, root: nn.Module, batch_dim: int, arguments: tuple, frame: FrameType) -> None:
+    def __init__(self, outer: "Recorder | None", is_recomputation: bool, is_block: bool = False) -> None:
         super().__init__()
-        self.call, self.frame, self.tracker = Call(weakref.ref(root), batch_dim), frame, Tracker()
-        self.open: list[tuple[nn.Module, int]] = []
-        inputs = list(tensors_in(arguments))
-        for tensor in inputs:
-            if not isinstance(tensor, nn.Parameter):
-                self.tracker[tensor] = LOST
-        if isinstance(packed := next(iter(arguments[0]), None), PackedSequence):
-            self.call.n = int(packed.batch_sizes[0])
-        elif inputs and not inputs[0].is_nested and -inputs[0].ndim <= batch_dim < inputs[0].ndim:
-            shape = tuple(inputs[0].shape)
-            self.call.n, self.call.batch_dim = shape[batch_dim], batch_dim % len(shape)
-            layout = along(len(shape), self.call.batch_dim, self.call.n)
-            self.tracker[inputs[0]] = Trace(shape, lambda: layout, axis=self.call.batch_dim)
+        self.outer, self.is_recomputation, self.is_block = outer, is_recomputation, is_block
+        self.call = Call()
+        self.tracker = Tracker(self.call)
+        self.open: list[tuple[nn.Module, FrameType, int, int]] = []
+        self._events = self._rests_at = 0  # The depth of the module in which it rests, from 1.
+        self._given: list = []
 
     def is_running(self) -> bool:
         """Hooks do not hear of a KeyboardInterrupt, so ask the stack."""
-        frame: FrameType | None = sys._getframe()
-        while frame and frame is not self.frame:
-            frame = frame.f_back
-        return frame is not None
+        while self.open:
+            frame: FrameType | None = sys._getframe(2)
+            wanted = self.open[-1][1]
+            while frame is not None and frame is not wanted:
+                frame = frame.f_back
+            if frame is not None:
+                return True
+            if self._rests_at == len(self.open):
+                self.wake()
+            self.open.pop()
+        return self.is_block
+
+    def enter(self, module: nn.Module, mark: Extended, args: tuple, kwargs: dict, frame: FrameType) -> None:
+        if not self.open:
+            self.call.roots.append(weakref.ref(module))
+            was_on = pop_if_on_top(self)
+            seed_arguments(self.tracker, args, kwargs, mark.batch_dim)
+            self._given = [tensor.grad_fn for tensor in tensors_in((args, kwargs))]
+            if was_on or not self.is_block:
+                push_mode(self)
+        elif not self._rests_at and mark.is_quiet.get(module.training):
+            traced = self.tracker.traced
+            if traced.keys().isdisjoint(map(id, tensors_in((args, kwargs)))) and pop_if_on_top(self):
+                self._rests_at = len(self.open) + 1
+        self.open.append((module, frame, next_sequence_number(), -1 if self._rests_at else self._events))
+
+    def leave(self, mark: Extended) -> int:
+        """Return the first sequence number of the module that has ended."""
+        if self._rests_at == len(self.open):
+            self.wake()
+        module, _, start, events = self.open.pop()
+        if events >= 0:
+            mark.is_quiet[module.training] = events == self._events and mark.is_quiet.get(module.training, True)
+        return start
+
+    def wake(self) -> None:
+        if self._rests_at:
+            self._rests_at = 0
+            push_mode(self)
+
+    def stir(self) -> None:
+        """Count something that the running modules did and that had to be seen."""
+        self._events += 1
+
+    def close(self) -> None:
+        leave_mode(self)
+        self.tracker.close()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        run = exposed(unfused(func, args), args)
-        if not self.tracker.traces_among(args, kwargs):
-            return run(*args, **kwargs)
-        start = next_sequence_number()
-        result = run(*args, **kwargs)
-        for tensor, trace in list(self.tracker.results(func, args, kwargs, result)):
-            if not (entries := list(_made_since(tensor, start))):
-                self.tracker[tensor] = trace
-            for entry in entries:
-                viewed = trace if entry is tensor else trace.viewed(tuple(entry.shape))
-                note(entry.grad_fn, Entry(self.call, entry.output_nr, viewed))
-        return result
+        start, run = next_sequence_number(), func
+        if func in _REWRITES and (rewritten := _REWRITES[func](func, args)):
+            run, self._events = rewritten, self._events + 1
+        returned = run(*args, **kwargs)
+        result = args[0] if func is _SETITEM else returned
+        if isinstance(result, Tensor) or (isinstance(result, (tuple, list)) and type(result) is not torch.Size):
+            self._events += self.tracker.follow(func, args, kwargs, result, start)
+        return returned
 
-    def note_outputs(self, output: Any, start: int) -> None:
+    def note_outputs(self, output: Any) -> None:
         for tensor in tensors_in(output):
-            for returned in _made_since(tensor, start):
-                note(returned.grad_fn, Returned(self.call, returned.output_nr))
+            self.tracker.find(tensor)
+            if not tensor.is_nested:
+                for returned in same_elements(tensor):
+                    if returned.grad_fn is not None and not any(returned.grad_fn is node for node in self._given):
+                        note(returned.grad_fn, Returned(self.call, returned.output_nr))
+        self._given = []

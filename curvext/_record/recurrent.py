@@ -1,77 +1,56 @@
-"""Recurrent layers from plain operations. The fused kernels hide their linear maps from the graph."""
+"""Calls of recurrent layers and cells, rewritten so that their linear maps can be found."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-State = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, State], State]  # From the input's and the state's linear maps to the next state.
+from curvext._sweep import recurrence
+from curvext._sweep.recurrence import Cell, Recurrence, Stack, State, unroll
+from curvext._torch.state import has_dual_tensors
+from curvext._torch.tensors import onednn_is_enabled
+
+_NAMES = "lstm", "gru", "rnn_tanh", "rnn_relu"
+_LAYERS: dict[Callable, Cell] = {getattr(torch, name): getattr(recurrence, name) for name in _NAMES}
+_CELLS: dict[Callable, Cell] = {torch.lstm_cell: recurrence.lstm, torch.gru_cell: recurrence.gru}
 
 
-def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    write, forget, candidate, read = (from_input + from_state).chunk(4, -1)
-    memory = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
-    return read.sigmoid() * memory.tanh(), memory
+def _as_state(initial: Tensor | Sequence[Tensor]) -> State:
+    return (initial,) if isinstance(initial, Tensor) else tuple(initial)
 
 
-def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    (input_reset, input_update, input_new), (reset, update, new) = from_input.chunk(3, -1), from_state.chunk(3, -1)
-    candidate = (input_new + (input_reset + reset).sigmoid() * new).tanh()
-    return (candidate + (input_update + update).sigmoid() * (state[0] - candidate),)
+def _layer(func: Callable, args: tuple) -> Callable | None:
+    if len(args) != 9 or not torch.is_grad_enabled():
+        return None
+    is_packed, x = not isinstance(args[3], bool), args[0]
+    initial, weights, has_biases, layers, dropout, training, bidirectional = args[1 + is_packed : 8 + is_packed]
+    initial, dropout = _as_state(initial), dropout if training and layers > 1 else 0
+    # On a CPU, torch itself runs packed sequences as plain operations.
+    if not any(t.requires_grad for t in (x, *initial, *weights)) or (is_packed and x.is_cpu) or not x.numel():
+        return None
+    sizes = tuple(args[1].tolist()) if is_packed else None
+    stack = Stack(_LAYERS[func], has_biases, layers, bidirectional, not is_packed and args[8], sizes)
+    is_fused = not x.is_cpu or (func is torch.lstm and x.dtype != torch.float64 and onednn_is_enabled())
+    # A kernel's dropout cannot be drawn again. Unrolled, the backward direction would meet its steps in reverse.
+    if dropout or has_dual_tensors() or not (is_fused or bidirectional):
+        return lambda *_: unroll(stack, x, initial, weights, dropout)
+    # cuDNN has a backward pass in training mode only, which without dropout is the same.
+    trained = *args[: 5 + is_packed], 0.0, True, *args[7 + is_packed :]
+    return lambda *_: Recurrence.apply(stack, *func(*trained), x, *initial, *weights)
 
 
-def _scan(
-    cell: Cell, inputs: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, backwards: bool
-) -> tuple[Tensor, State]:
-    input_bias, state_bias = weights[2:4] if has_biases else (None, None)
-    steps, outputs = F.linear(inputs, weights[0], input_bias).unbind(), []
-    for step in reversed(steps) if backwards else steps:
-        state = cell(step, F.linear(state[0], weights[1], state_bias), state)
-        if len(weights) % 2:  # An LSTM with a projection.
-            state = F.linear(state[0], weights[-1]), state[1]
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs), state
+def _step(cell: Cell, x: Tensor, state: Any, weight: Tensor, state_weight: Tensor, *biases: Tensor | None) -> Any:
+    bias, state_bias = (*biases, None, None)[:2]
+    found = cell(F.linear(x, weight, bias), F.linear(_as_state(state)[0], state_weight, state_bias), _as_state(state))
+    return found[0] if isinstance(state, Tensor) else found
 
 
-def _run(
-    cell: Cell,
-    inputs: Tensor,
-    initial: Tensor | State,
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> State:
-    directions = 1 + bidirectional
-    each = len(weights) // (layers * directions)
-    states = list(zip(*(part.unbind() for part in ([initial] if isinstance(initial, Tensor) else initial))))
-    x = inputs.transpose(0, 1).contiguous() if batch_first else inputs
-    for layer in range(layers):
-        x, outputs = F.dropout(x, dropout, training) if layer else x, []
-        for i in range(layer * directions, (layer + 1) * directions):
-            own = weights[i * each : (i + 1) * each]
-            output, states[i] = _scan(cell, x, states[i], own, has_biases, backwards=bool(i % directions))
-            outputs.append(output)
-        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*states))
+def _cell(func: Callable, args: tuple) -> Callable | None:
+    """On a device the biases go into a fused kernel."""
+    return partial(_step, _CELLS[func]) if len(args) == 6 and not args[0].is_cpu and torch.is_grad_enabled() else None
 
 
-_CELLS: dict[Callable, Cell] = {
-    torch.lstm: _lstm,
-    torch.gru: _gru,
-    torch.rnn_tanh: lambda from_input, from_state, state: ((from_input + from_state).tanh(),),
-    torch.rnn_relu: lambda from_input, from_state, state: ((from_input + from_state).relu(),),
-}
-
-
-def unfused(func: Callable, args: tuple) -> Callable:
-    """Return what to call in place of a torch function. Packed sequences, frozen layers and the rest stay."""
-    if func not in _CELLS or len(args) != 9 or not isinstance(args[3], bool) or not torch.is_grad_enabled():
-        return func
-    return partial(_run, _CELLS[func]) if any(weight.requires_grad for weight in args[2]) else func
+UNFUSED = {**dict.fromkeys(_LAYERS, _layer), **dict.fromkeys(_CELLS, _cell)}

@@ -1,149 +1,198 @@
-"""Following the model's input through the operations that come before the autograd graph begins.
-
-`ids.flatten()` and `ids.T.flatten()` lead to the same graph. Only the forward pass tells them apart.
-Layouts are worked out lazily, so a forward pass that gets no extraction pays only for the notes.
-"""
+"""Putting each call that reads data on the tape, up to where a parameter joins in and the graph takes over."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from curvext._samples.owners import NOBODY, Owners, kept_in_place, moved, reshaped
+from curvext._record.notes import Call, Entry, Role, has_data_below, note
+from curvext._samples import rearranging
+from curvext._samples.disturb import by_experiment
+from curvext._samples.functions import Rule, depends_on_values, in_place, pointwise, reshape, rule_for
+from curvext._samples.rearranging import overwritten
+from curvext._samples.tape import Detached, Operand, Result, Trace, substituted
 from curvext._sweep.ops import Shape
-
-_DEEPEST = 150  # A longer chain of layouts is given up, well inside Python's recursion limit.
-_RESHAPES = set("view reshape flatten unflatten squeeze unsqueeze squeeze_ unsqueeze_ ravel view_as reshape_as".split())  # noqa: SIM905
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
-_REARRANGES = _JOINS | set(
-    """T mT H mH t t_ transpose transpose_ permute movedim moveaxis swapaxes swapdims __getitem__ flip flipud roll rot90
-    expand broadcast_to repeat repeat_interleave tile index_select gather take take_along_dim narrow select
-    chunk split tensor_split unbind masked_select""".split()  # noqa: SIM905
-)
-_MAY_REORDER = {"einsum", "tensordot", "as_strided"}
-_BROADCASTS = {"add", "sub", "mul", "div", "matmul", "__rsub__", "__rdiv__", "__rmatmul__"}
-_COPIES_METADATA = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Of their second argument.
+from curvext._torch.modes import operators_are_watched
+from curvext._torch.nodes import sequence_number
+from curvext._torch.state import is_inside_function
+from curvext._torch.tensors import base_of, version_of
 
 
-class Trace:
-    """What is known of a tensor that was computed from the model's input."""
+class _Traced(NamedTuple):
+    """A tensor as it was when it got its trace."""
 
-    def __init__(
-        self, shape: Shape, derive: Callable[[], Owners | None], depth: int = 0, axis: int | None = None
-    ) -> None:
-        self.shape, self._derive, self.depth = shape, derive, depth
-        self.axis = axis  # Known for the input itself, even with one sample.
-        self.fed_as_features: Callable[[], bool] = bool  # Whether a layer took the sample axis for its features.
-
-    @cached_property
-    def owners(self) -> Owners | None:
-        return self._derive()
-
-    def then(self, shape: Shape, step: Callable[[Owners], Owners | None]) -> "Trace":
-        if self.depth >= _DEEPEST:
-            return LOST
-        return Trace(shape, lambda: self.owners and step(self.owners), self.depth + 1)
-
-    def viewed(self, shape: Shape) -> "Trace":
-        view = self.then(shape, partial(reshaped, old=self.shape, new=shape))
-        if view is not LOST:
-            view.fed_as_features = self.fed_as_features
-        return view
+    tensor: weakref.ref[Tensor]
+    trace: Trace
+    shape: Shape
+    version: int
+    had_graph: bool
 
 
-LOST = Trace((), lambda: None, _DEEPEST)  # Data, in an unknown layout.
+def same_elements(tensor: Tensor) -> list[Tensor]:
+    """Return the tensor, and its base if that holds just the same: a change in place drops a view's own node."""
+    base = base_of(tensor)
+    same = base is not None and base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+    return [tensor, base] if same else [tensor]  # type: ignore[list-item]
 
 
 class Tracker:
-    """The traces of the tensors of one forward pass. It keeps none of the tensors alive."""
+    """The traces of the tensors of one call. It keeps none of them alive."""
 
-    def __init__(self) -> None:
-        self._traces: dict[int, tuple[weakref.ref, Trace]] = {}
-
-    def __getitem__(self, value: object) -> Trace | None:
-        found = self._traces.get(id(value))
-        return found[1] if found and found[0]() is value else None
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.traced: dict[int, _Traced] = {}
 
     def __setitem__(self, tensor: Tensor, trace: Trace) -> None:
-        self._traces[id(tensor)] = weakref.ref(tensor), trace
+        key, traced = id(tensor), self.traced
+        reference = weakref.ref(tensor, lambda _: traced.pop(key, None))
+        traced[key] = _Traced(reference, trace, tuple(tensor.shape), version_of(tensor), tensor.grad_fn is not None)
 
-    def traces_among(self, args: tuple, kwargs: dict) -> list[Trace]:
-        found = []
-        for arg in (*args, *kwargs.values()):
-            for item in arg if type(arg) in (list, tuple) else (arg,):
-                if id(item) in self._traces and (trace := self[item]):
-                    found.append(trace)
-        return found
+    def close(self) -> None:
+        self.traced.clear()
 
-    def results(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> Iterator[tuple[Tensor, Trace]]:
-        """Yield each tensor that a call on traced arguments returned, with its trace."""
-        name = getattr(func, "__name__", "")
-        if name == "__get__":  # A property, such as `T`.
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-        elif name == "__setitem__":
-            result = args[0]
-        first = self[args[0]] if args else None
-        if name.startswith("new_") or name.endswith("_like") or (name in _COPIES_METADATA and not first):
+    def find(self, tensor: Tensor) -> Trace | None:
+        """Return the trace of a tensor, after catching up with what happened to it unseen."""
+        if (found := self.traced.get(id(tensor))) is None:
+            return None
+        if not found.had_graph and tensor.grad_fn is not None:  # An autograd function returned it, or wrote to it.
+            self._place(tensor, found.trace, joins_graph=True, start=None)
+            return None
+        if found.version != version_of(tensor):
+            self[tensor] = Trace()
+        return self.traced[id(tensor)].trace
+
+    def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any, start: int) -> bool:
+        """Trace the results of a call, made since the sequence number `start`. Tell whether any depends on data."""
+        tensors = _tensors_among(args) + _tensors_among(kwargs.values()) if kwargs else _tensors_among(args)
+        outputs = [result] if isinstance(result, Tensor) else [r if isinstance(r, Tensor) else None for r in result]
+        leaves_graph = False
+        for output in outputs:
+            leaves_graph |= output is not None and not output.requires_grad
+        if self.traced.keys().isdisjoint(map(id, tensors)):
+            leaves_graph = leaves_graph and any(tensor.grad_fn is not None for tensor in tensors)
+            if not leaves_graph or is_inside_function():
+                return False
+        if any(tensor is not None and tensor.is_nested for tensor in (*tensors, *outputs)):
+            return True
+        rule, reads_values, first_only = rule_for(func)
+        target = tensors[0] if tensors and result is tensors[0] else None
+        if rule is None:
+            self.traced.pop(id(target), None)
+            return True
+        read = tensors[:1] if first_only else tensors
+        traces = {id(tensor): self._trace_of(tensor, tensor is target, leaves_graph) for tensor in read}
+        if not any(traces.values()):
+            return False
+        if depends_on_values(func, args, lambda tensor: traces.get(id(tensor))):
+            rule, reads_values = by_experiment, True
+        joins_graph = any(t.requires_grad and not (traces[id(t)] and id(t) in self.traced) for t in read)
+        operands, arguments = self._frozen(args, kwargs, traces, rule if reads_values else None)
+        for position, output in enumerate(outputs):
+            if output is not None:
+                trace = Result(
+                    rule, func, arguments, operands[: 1 if first_only else None], tuple(output.shape), position
+                )
+                if output is target:
+                    self._write(tensors[0], trace, joins_graph, start)
+                self._place(output, trace, joins_graph, start)
+        return True
+
+    def _trace_of(self, tensor: Tensor, is_written: bool, leaves_graph: bool) -> Trace | None:
+        if is_written and id(tensor) in self.traced:
+            return self.traced[id(tensor)].trace
+        trace = self.find(tensor)
+        if trace is None and leaves_graph and tensor.grad_fn is not None and has_data_below(tensor.grad_fn):
+            return Detached(get_gradient_edge(tensor))
+        return trace
+
+    def _frozen(self, args: tuple, kwargs: dict, traces: dict, reader: Rule | None) -> tuple[list[Operand], tuple]:
+        """Return the arguments with an operand for each tensor. `reader` is the rule, if it may read their values."""
+        operands: list[Operand] = []
+
+        def freeze(given: Tensor | np.ndarray) -> Operand:
+            tensor = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
+            trace, value = traces.get(id(tensor)), None
+            shape = self.traced[id(tensor)].shape if id(tensor) in self.traced else tuple(tensor.shape)
+            if reader in rearranging.ALL and not operands:
+                pass
+            elif reader and not (tensor.is_floating_point() or tensor.is_complex()):
+                # The caller may change an index before the backward pass. A selective checkpoint would count a copy.
+                value = tensor if operators_are_watched() else tensor.clone()
+            elif reader and not (trace or tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+                value = None if reader in rearranging.ALL else tensor
+            operands.append(Operand(tensor, shape, trace, value))
+            return operands[-1]
+
+        return operands, substituted((args, kwargs), freeze, (Tensor, np.ndarray))
+
+    def _write(self, target: Tensor, trace: Result, joins_graph: bool, start: int) -> None:
+        """Pass a change in place on to the other views of the same memory."""
+        before = self.traced.get(id(target))
+        if before and before.version == version_of(target):
             return
-        for position, tensor in enumerate(result if isinstance(result, tuple | list) else (result,)):
-            if not isinstance(tensor, Tensor) or tensor.is_nested:
-                continue
-            shape = tuple(tensor.shape)
-            if name in _RESHAPES and first:
-                yield tensor, first.viewed(shape) if tensor.numel() == torch.Size(first.shape).numel() else LOST
-            elif name in _REARRANGES and args and (first or name in _JOINS):
-                yield tensor, self._replayed(func, args, kwargs, position, shape, join=name in _JOINS)
+        base = target if (base := base_of(target)) is None else base
+        alive = (tensor for entry in list(self.traced.values()) if (tensor := entry.tensor()) is not None)
+        viewers = {id(tensor): tensor for tensor in alive if base_of(tensor) is base} | {id(base): base}
+        keeps_layout = before and list(trace.parents) == [before.trace] and trace.rule in (pointwise, in_place)
+        for viewer in (viewer for viewer in viewers.values() if viewer is not target):
+            old = entry.trace if (entry := self.traced.get(id(viewer))) else None
+            if keeps_layout or viewer.dtype != target.dtype:
+                new = old if keeps_layout else Trace()
             else:
-                yield tensor, LOST if position else _carried(name, self.traces_among(args, kwargs), shape, args)
+                pair = [Operand(t, tuple(t.shape), own, None) for t, own in ((viewer, old), (target, trace))]
+                places = [(tuple(t.shape), t.stride(), t.storage_offset()) for t in (viewer, target)]
+                new = Result(overwritten, overwritten, ((*pair, places), {}), pair, pair[0].shape)
+            if new:
+                self._place(viewer, new, joins_graph, start)
 
-    def _replayed(self, func: Callable, args: tuple, kwargs: dict, position: int, shape: Shape, join: bool) -> Trace:
-        """Trace a rearrangement exactly, by doing to the owners what was done to the tensor."""
-        sources = [(self[tensor], tensor.shape) for tensor in (args[0] if join else args[:1])]
-        depth = 1 + min(trace.depth if trace else _DEEPEST for trace, _ in sources)
-        if depth > _DEEPEST or "out" in kwargs:
-            return LOST
-        device = (args[0][0] if join else args[0]).device
-        options, kwargs = _frozen(args[1:]), dict(zip(kwargs, _frozen(tuple(kwargs.values()))))
+    def _place(self, tensor: Tensor, trace: Trace, joins_graph: bool, start: int | None) -> None:
+        """Keep a result's trace, or leave it on its node. `start` is None if the call was not seen."""
+        node = tensor.grad_fn
+        if node is None or not joins_graph:
+            self[tensor] = trace
+            if node is not None:
+                note(node, Entry(self.call, tensor.output_nr, trace, Role.BEFORE))
+            return
+        self.traced.pop(id(tensor), None)
+        if trace.is_detached and has_data_below(node):  # The graph says enough, and the other one need not be kept.
+            return
+        note(node, Entry(self.call, tensor.output_nr, trace, Role.RESULT))
+        if start is None:
+            return
+        for base in same_elements(tensor)[1:]:
+            if base.grad_fn is not None and sequence_number(base.grad_fn) >= start:
+                operand = Operand(tensor, tuple(tensor.shape), trace, None)
+                viewed = Result(reshape, Tensor.view, ((operand,), {}), [operand], tuple(base.shape))
+                note(base.grad_fn, Entry(self.call, base.output_nr, viewed, Role.RESULT))
+        self._mark_inside(node, trace, start)
 
-        def replay() -> Owners | None:
-            layouts = [trace.owners if trace else None for trace, _ in sources]
-            if not any(layouts):
-                return None
-            stand_ins = [
-                (torch.from_numpy(layout.ids) if layout else torch.tensor(NOBODY).int()).to(device).expand(size)
-                for layout, (_, size) in zip(layouts, sources)
-            ]
-            result = func(stand_ins if join else stand_ins[0], *options, **kwargs)
-            return Owners((result if isinstance(result, Tensor) else result[position]).cpu().numpy())
-
-        return Trace(shape, replay, depth)
-
-
-def _frozen(value: Any) -> Any:
-    """Copy indices, which the caller may change before the backward pass."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_frozen, value))
-    return value.clone() if isinstance(value, Tensor) else value.copy() if isinstance(value, np.ndarray) else value
+    def _mark_inside(self, last: Any, trace: Trace, start: int) -> None:
+        """A call such as attention makes many nodes. Those that read a constant may have read the data."""
+        stack, seen = [last], {last}
+        while stack:
+            links = (node := stack.pop()).next_functions
+            if node is not last and any(source is None for source, _ in links):
+                note(node, Entry(self.call, 0, trace, Role.INSIDE))
+            for source, _ in links:
+                if (
+                    source is not None
+                    and source not in seen
+                    and source.next_functions
+                    and sequence_number(source) >= start
+                ):
+                    seen.add(source)
+                    stack.append(source)
 
 
-def _carried(name: str, traces: list[Trace], shape: Shape, args: tuple) -> Trace:
-    """Trace an operation that computes, on the assumption that it leaves the sample axis where it is."""
-    is_layer = name in ("linear", "layer_norm", "rms_norm") or name.startswith("conv")
-    source = min(traces, key=lambda trace: (trace is LOST, trace.shape != shape, trace.depth), default=LOST)
-    if source is LOST or (source.shape == shape and not is_layer and name not in _MAY_REORDER):
-        return source
-    if name in _BROADCASTS and (added := len(shape) - len(source.shape)) > 0:
-        return source.then(shape, partial(moved, sources=(None,) * added + tuple(range(len(source.shape)))))
-    unsure = name in _MAY_REORDER or len(shape) < len(source.shape)
-    trace = source.then(shape, partial(kept_in_place, old=source.shape, new=shape, unsure=unsure))
-    if is_layer and trace is not LOST and len(args) > 1:
-        width = args[1].ndim - 1 if name.startswith("conv") else 1 if name == "linear" else len(args[1])
-        features = len(source.shape) - width
-        trace.fed_as_features = lambda: (
-            features == source.axis or bool(source.owners and features in source.owners.axes)
-        )
-    return trace
+def _tensors_among(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

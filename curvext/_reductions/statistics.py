@@ -1,6 +1,7 @@
 """Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -9,9 +10,14 @@ from torch import Tensor
 
 from curvext._forms.base import Form, squared_lengths
 from curvext._forms.outer import Outer
-from curvext._kernels.memory import Scratch, allocate, chunk_size, clone, library_chunk_size, output, spans
-from curvext._reductions.tally import Place, Reduction, Tally
+from curvext._kernels.cache import on_device
+from curvext._kernels.matmul import outruns_autograd
+from curvext._kernels.memory import Scratch, allocate, clone, library_chunk_size, output, spans
+from curvext._reductions.tally import Place, Reduction, Tally, stream
+from curvext._torch.state import is_tracing
 
+_MOST_CANCELLATION = 2**7  # Of a squared norm, which then keeps five digits in float32.
+_TILE = 2**25  # Elements of the gradients that are multiplied at once. Two tiles are held.
 _LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
 
 
@@ -39,6 +45,19 @@ class Total(Reduction):
             self.accumulate(block.sum((0, 1)))
 
 
+def add_with_total(tally: Tally, form: Form) -> Tensor | None:
+    """Add the gradient's form, and return Σₙ gₙ if that comes cheaper than from autograd."""
+    total = tally.reductions.get((Total, ())) or Total(tally)
+    tally.add(form, Place(), None if total.users else total)
+    if (
+        total.value is None
+        and isinstance(form, Outer)
+        and outruns_autograd(form.inputs, form.n * form.positions * form.size)
+    ):
+        total.shortcut(form, Place())
+    return None if total.value is None else total.result()
+
+
 class Norms(Reduction):
     """‖gₙ‖²."""
 
@@ -50,16 +69,23 @@ class Norms(Reduction):
 
     def shortcut(self, form: Form, place: Place) -> bool:
         self.value = form.norms()
+        if self.value is None and self.workshop.can_look(form) and (found := form.norms_by_grams()):
+            self.value, scale = found
+            self.workshop.redo_if((_MOST_CANCELLATION * self.value < scale).any(), partial(self._by_blocks, form))
         return self.value is not None
 
+    def _by_blocks(self, form: Form) -> None:
+        self.value, form.cancels = None, True
+        stream(form, Place(), [self], self.scratch)
+
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
-        self.value = self.zeros(self.n) if self.value is None else self.value
-        rows = block.reshape(1, block.shape[1], prod(self.shape))
-        gradients = _single_gradients(rows)
-        for sample, gradient in enumerate(gradients, samples.start):
-            self.value[sample] = gradient.dot(gradient)
-        if not gradients:
-            self.value[samples] = squared_lengths(rows[0])
+        rows = block.reshape(samples.stop - samples.start, -1 if block.numel() else 0)
+        norms = rows[0].dot(rows[0]) if len(rows) == 1 < self.n else squared_lengths(rows)
+        if len(rows) == self.n:
+            self.value = norms
+        else:
+            self.value = self.zeros(self.n) if self.value is None else self.value
+            self.value[samples] = norms
 
 
 class Dots(Reduction):
@@ -72,28 +98,37 @@ class Dots(Reduction):
         self.result_shape = (self.n, self.n)
 
     def shortcut(self, form: Form, place: Place) -> bool:
-        self.value = form.dots()
-        if self.value is None:
-            self.value = self._by_tiles(form)
+        dots, scale = form.dots() or (None, None)
+        if dots is None or (scale is not None and not self.workshop.can_look(form)):
+            self._by_tiles(form)
+            return True
+        self.value = dots
+        if scale is not None:
+            self.workshop.redo_if((_MOST_CANCELLATION * dots.diagonal() < scale).any(), partial(self._by_tiles, form))
         return True
 
-    def _by_tiles(self, form: Form) -> Tensor:
+    def _by_tiles(self, form: Form) -> None:
         """Hold two tiles of samples at a time, so that memory does not grow with the batch."""
         dots, other_scratch = self.zeros(self.n, self.n), Scratch()
-        tiles = list(spans(self.n, 16 * chunk_size(self.device) // max(form.footprint, 1)))
+        tiles = list(spans(self.n, _TILE // max(form.footprint, 1)))
         for i, tile in enumerate(tiles):
             held = form.block(slice(0, 1), tile, self.scratch).reshape(tile.stop - tile.start, -1)
             dots[tile, tile] = held @ held.T
             for other in tiles[i + 1 :]:
                 products = held @ form.block(slice(0, 1), other, other_scratch).reshape(-1, held.shape[1]).T
                 dots[tile, other], dots[other, tile] = products, products.T
-        return dots
+        self.value = dots
 
 
 class _SumOverColumns(Reduction):
     """Without positions, squares factor as Σᵥ (s aᵀ)² = (Σᵥ s²)(a²)ᵀ, so all columns share one product."""
 
     pending: Outer | None = None
+    knows_softmax = True
+
+    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
+        squared = diagonal.like(diagonal.outputs, diagonal.inputs.square()) if isinstance(diagonal, Outer) else diagonal
+        self.accumulate(self.evaluate(squared))
 
     def shortcut(self, form: Form, place: Place) -> bool:
         if isinstance(form, Outer) and form.positions == 1:
@@ -194,7 +229,7 @@ class Stack(Reduction):
 
     def result(self) -> Tensor:
         if self.value is not None and not self.written.all():
-            self.value[np.flatnonzero(~self.written)] = 0
+            self.value.index_fill_(0, on_device(np.flatnonzero(~self.written), self.device), 0)
         return super().result()
 
 
@@ -205,7 +240,7 @@ class Spread(Reduction):
 
     def __init__(self, tally: Tally) -> None:
         super().__init__(tally)
-        self.squares, self.total = tally.need(Squares), tally.need(Total)
+        self.squares, self.total = tally.need((Squares, ())), tally.need((Total, ()))
 
     def shortcut(self, form: Form, place: Place) -> bool:
         return True
@@ -213,38 +248,19 @@ class Spread(Reduction):
     def after(self, form: Form) -> None:
         if self.n == 1 or not prod(self.shape):
             return
-        total, mean_square = self.total.result(), self.squares.mean()
-        if not total.is_cpu:  # Looking for lost digits would stall the device.
-            self.value = mean_square.addcmul_(total, total, value=-1 / self.n**2).clamp(min=0)
+        if not self.workshop.can_look(form) or is_tracing():
+            self._by_deviations(form)
             return
-        least = torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
-        margin = mean_square.addcmul_(total, total, value=-(1 + least) / self.n**2)
-        if not margin.detach().min() < 0:
-            self.value = margin.addcmul_(total, total, value=least / self.n**2)
-            return
+        total, least = self.total.result(), torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
+        margin = self.squares.mean().addcmul_(total, total, value=-(1 + least) / self.n**2)
+        loses_digits = margin.detach().min() < 0
+        self.value = margin.addcmul_(total, total, value=least / self.n**2)
+        self.workshop.redo_if(
+            loses_digits, partial(self._by_deviations, form, total / self.n if not total.is_cpu else None)
+        )
+
+    def _by_deviations(self, form: Form, mean: Tensor | None = None) -> None:
+        """`mean` is a copy for later: by then autograd may have added to the total, which it was given."""
+        self.value, mean = None, self.total.result() / self.n if mean is None else mean
         for *_, block in form.blocks(self.scratch):
-            self.accumulate((block - total / self.n).square().sum((0, 1)) / self.n)
-
-
-class Kept(Reduction):
-    """The form itself, for a sum whose weights are known only when all parameters are done."""
-
-    takes_one_column = True
-
-    form: Form | None = None
-
-    def shortcut(self, form: Form, place: Place) -> bool:
-        self.form = form.settled()
-        return True
-
-    def result(self) -> "Kept":
-        return self
-
-    def weighted_total(self, weights: Tensor) -> Tensor:
-        """Return Σₙ wₙ gₙ, and let go of the form."""
-        form, self.form, weights = self.form, None, weights.to(self.device)
-        self.value = None if form is None else form.total(weights)
-        if form is not None and self.value is None:
-            for _, samples, block in form.blocks(self.scratch):
-                self.accumulate(torch.tensordot(weights[samples].to(block.dtype), block[0], 1))
-        return super().result()
+            self.accumulate((block - mean).square().sum((0, 1)) / self.n)

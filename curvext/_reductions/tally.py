@@ -1,7 +1,9 @@
 """All that is wanted of one parameter's forms, computed so that each block is produced once."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from curvext._forms.base import Form
 from curvext._kernels.memory import Scratch, allocate
 
-R = TypeVar("R", bound="Reduction")
+Request = tuple[type["Reduction"], tuple]  # A kind of reduction, and its options.
 
 
 class Place(NamedTuple):
@@ -19,38 +21,72 @@ class Place(NamedTuple):
     sign: int = 1
 
 
-class Tally:
-    """The reductions of one source for one parameter."""
+class Workshop:
+    """What the tallies of one pass share: the number of samples, buffers, and doubts about digits.
 
-    def __init__(self, parameter: Tensor, n: int, scratch: Scratch, is_layer_weight: bool = True) -> None:
-        self.parameter, self.n, self.scratch = parameter, n, scratch
-        self.is_layer_weight = is_layer_weight  # Whether outer products are to be expected. For estimating sizes.
-        self.shape, self.device = tuple(parameter.shape), parameter.device
-        self.dtype = torch.promote_types(parameter.dtype, torch.float32)
-        self.reductions: dict[tuple, Reduction] = {}
+    A quick formula may lose digits, which only its values show. A CPU looks at once. On a device that would stall
+    each layer, so all doubts are settled in one read at the end, if the forms may be held so long.
+    """
+
+    def __init__(self, n: int, name_of: Callable[[int], str]) -> None:
+        self.n, self.name_of, self.scratch, self.may_wait = n, name_of, Scratch(), False
+        self.has_open_doubts = False
+        self._doubts: dict[torch.device, list[tuple[Tensor, Callable[[], None]]]] = defaultdict(list)
+
+    def can_look(self, form: Form) -> bool:
+        return form.device.type == "cpu" or (self.may_wait and not form.calls_nodes)
+
+    def redo_if(self, flag: Tensor, redo: Callable[[], None]) -> None:
+        if not flag.is_cpu:
+            self._doubts[flag.device].append((flag, redo))
+            self.has_open_doubts = True
+        elif flag:
+            redo()
+
+    def settle(self) -> None:
+        while self._doubts:
+            flags, redos = zip(*self._doubts.popitem()[1])
+            for is_set, redo in zip(torch.stack(flags).tolist(), redos):
+                if is_set:
+                    redo()
+
+
+class Tally:
+    """The reductions of one source for one parameter, which has `index` in the pass."""
+
+    def __init__(self, parameter: Tensor, workshop: Workshop, index: int) -> None:
+        self.parameter, self.workshop, self.index, self.shape = parameter, workshop, index, tuple(parameter.shape)
+        self.dtype = torch.float64 if parameter.dtype == torch.float64 else torch.float32
+        self.reductions: dict[Request, Reduction] = {}
         self.deferred: list[tuple[Form, Place]] = []
 
-    def need(self, kind: type[R], *options: Any) -> R:
+    def need(self, request: Request) -> Any:
         """Return the reduction, which is shared with whoever else needs it."""
-        if (kind, options) not in self.reductions:
-            self.reductions[kind, options] = kind(self, *options)
-        self.reductions[kind, options].users += 1
-        return self.reductions[kind, options]  # type: ignore[return-value]
+        if (reduction := self.reductions.get(request)) is None:
+            reduction = self.reductions[request] = request[0](self, *request[1])
+        reduction.users += 1
+        return reduction
 
-    def add(self, form: Form, place: Place) -> None:
+    def add(self, form: Form, place: Place, guest: "Reduction | None" = None) -> None:
+        """`guest` gets the blocks too, if any are produced."""
         reductions = self.reductions.values()
         streaming = [r for r in reductions if not r.rides_along and not r.shortcut(form, place)]
-        streaming += [r for r in reductions if r.rides_along and (streaming or not r.shortcut(form, place))]
+        if len(streaming) < len(reductions):
+            streaming += [r for r in reductions if r.rides_along and (streaming or not r.shortcut(form, place))]
         if streaming:
-            for columns, samples, block in form.blocks(self.scratch):
-                for reduction in streaming:
-                    reduction.absorb(block, columns, samples, place)
+            stream(form, place, [*streaming, guest] if guest else streaming, self.workshop.scratch)
         for reduction in reductions:
             reduction.after(form)
 
     def catch_up(self) -> None:
         while self.deferred:
             self.add(*self.deferred.pop())
+
+
+def stream(form: Form, place: Place, reductions: Sequence["Reduction"], scratch: Scratch) -> None:
+    for columns, samples, block in form.blocks(scratch):
+        for reduction in reductions:
+            reduction.absorb(block, columns, samples, place)
 
 
 class Reduction:
@@ -61,13 +97,22 @@ class Reduction:
     users = 0  # How often it has been asked for.
     lacks_inputs = False  # True while even a form of zeros would change its result.
     rides_along = False  # True if it is cheaper from blocks, when those are produced anyway.
+    knows_softmax = False  # True if it has `absorb_softmax`.
+    value: Tensor | None = None
 
     def __init__(self, tally: Tally) -> None:
         # Not the tally itself: a cycle would keep results alive until the next garbage collection.
-        self.parameter, self.n, self.scratch = tally.parameter, tally.n, tally.scratch
-        self.shape, self.dtype, self.device = tally.shape, tally.dtype, tally.device
-        self.result_shape = self.shape
-        self.value: Tensor | None = None
+        self.parameter, self.workshop, self.index = tally.parameter, tally.workshop, tally.index
+        self.n, self.dtype = tally.workshop.n, tally.dtype
+        self.result_shape = self.shape = tally.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.parameter.device
+
+    @property
+    def scratch(self) -> Scratch:
+        return self.workshop.scratch
 
     @property
     def bytes(self) -> int:
@@ -78,6 +123,15 @@ class Reduction:
         return False
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        raise NotImplementedError
+
+    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
+        """Take in the exact curvature of an output layer, in place of columns.
+
+        Args:
+            diagonal: The layer's form, with the diagonal of each row's Hessian as the cotangent.
+            summed: Gives the sum of the rows' Hessians.
+        """
         raise NotImplementedError
 
     def after(self, form: Form) -> None:

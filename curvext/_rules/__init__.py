@@ -1,3 +1,3 @@
 """Rules: from the cotangent of an operation's output to the per-sample gradients of its parameter."""
 
-from curvext._rules import broadcast, convolution, embedding, linear, normalization, user  # noqa: F401
+from curvext._rules import broadcast, convolution, embedding, experts, linear, normalization, recurrent, user  # noqa: F401

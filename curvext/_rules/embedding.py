@@ -1,29 +1,28 @@
-"""Lookups: `nn.Embedding`, and `table[ids]`."""
+"""Lookups: `nn.Embedding`, `nn.EmbeddingBag` and `table[ids]`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._forms.base import Form
 from curvext._forms.indexed import Indexed
-from curvext._rules.rule import rule
-from curvext._samples.rows import Rows
-from curvext._sweep.ops import LiveOp, Op, Shape
+from curvext._rules.rule import all_but_last, rule
+from curvext._samples.rows import OwnedRows, Rows
+from curvext._sweep.ops import LiveOp, Shape
 from curvext._torch import kinds
 from curvext._torch.nodes import signed
 
 
-def _all_but_last(op: Op, slot: int) -> Shape:
-    return tuple(range(len(op.shape) - 1))
-
-
-@rule("embedding", [kinds.EMBEDDING], row_axes=_all_but_last, factored=True)
+@rule("embedding", [kinds.EMBEDDING], row_axes=all_but_last, factored=True)
 def embedding(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     ids, height, padding = op.saved("indices").long(), op.input(0).shape[0], signed(op.options["padding_idx"])
     counted = ids != padding
     if padding >= 0:
         cotangent = cotangent * counted[..., None]
     if op.options["scale_grad_by_freq"]:
-        cotangent = cotangent / torch.bincount(ids.flatten(), minlength=height)[ids, None]
+        cotangent = (
+            cotangent / ids.new_zeros(height).index_add_(0, ids.flatten(), torch.ones_like(ids).flatten())[ids, None]
+        )
     return Indexed(rows.cotangents(cotangent), rows.inputs(ids), rows.inputs(counted), height, rows.counts)
 
 
@@ -33,10 +32,37 @@ def _axes_of_row_numbers(op: LiveOp, slot: int) -> Shape | None:
     return tuple(range(ids.ndim)) if reads_whole_rows else None
 
 
-@rule("embedding", [kinds.INDEX], (0,), row_axes=_axes_of_row_numbers, factored=True)
+@rule("embedding", [kinds.INDEX], (0,), row_axes=_axes_of_row_numbers, factored=True, reads_node=True)
 def indexing(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     shape = op.input(0).shape
     ids = op.saved("indices")[0].to(cotangent.device, torch.int64) % shape[0]
     counted = rows.inputs(torch.ones_like(ids, dtype=torch.bool))
     outputs = rows.cotangents(cotangent[..., None]).flatten(3)
     return Indexed(outputs, rows.inputs(ids), counted, shape[0], rows.counts).reshaped(shape)
+
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+@rule("bag", [kinds.EMBEDDING_BAG], (0,), row_axes=lambda op, slot: None if op.options["scale_grad_by_freq"] else (0,))
+def bag(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
+    """Each id of a bag is a position. Bags are padded to the longest."""
+    flat, offsets, mode = op.saved("indices").long(), op.saved("offsets").long(), op.options["mode"]
+    ends = F.pad(offsets, (0, 1), value=len(flat))[1 : op.shape[0] + 1]
+    lengths = ends - offsets[: op.shape[0]]
+    known_lengths = lengths.cpu().numpy()
+    steps = torch.arange(int(known_lengths.max(initial=0)), device=flat.device)
+    places = (offsets[: op.shape[0], None] + steps).clamp(max=max(len(flat) - 1, 0))
+    ids = flat[places]
+    counted = (steps < lengths[:, None]) & (ids != signed(op.options["padding_idx"]))
+    if mode == _MAX:  # An id that stands twice in a bag wins once.
+        wins = (ids[..., None] == op.saved("result3")[:, None]) & counted[..., None]
+        shares = wins & (wins.cumsum(1) == 1)
+    elif mode == _MEAN:
+        shares = (counted.to(cotangent.dtype) / counted.sum(1, keepdim=True).clamp(min=1))[..., None]
+    else:
+        weights = op.saved("per_sample_weights")
+        shares = (counted if weights is None else weights[places] * counted)[..., None]
+    outputs = rows.cotangents(cotangent[:, :, None] * shares).flatten(2, 3)
+    sides = rows.inputs(ids).flatten(1), rows.inputs(counted).flatten(1)
+    return Indexed(outputs, *sides, op.input(0).shape[0], rows.totals(known_lengths)).unpaired()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from curvext._forms.base import Dense, Form, Lazy
+from curvext._forms.sliced import Sliced
 from curvext._kernels.memory import Scratch, chunk_size
 from curvext._rules.rule import find_rule
 from curvext._samples.owners import Owners
@@ -14,6 +15,7 @@ from curvext._samples.rows import Rows
 from curvext._sweep.ops import LiveOp, Op
 from curvext._sweep.sweep import Cotangents, pull
 from curvext._torch import kinds
+from curvext._torch.nodes import signed
 
 _DEEPEST_LAZY = 8  # Each level may call the one below it twice.
 
@@ -37,14 +39,31 @@ def masked(op: LiveOp, slot: int, cotangents: Cotangents, layouts: Sequence[Owne
 def through_shared(op: LiveOp, slot: int, forms: Sequence[Form | None]) -> Form:
     """Return the form of an input of an operation that all samples share, from the forms of its outputs."""
     form, shape = forms[0], op.input(slot).shape
+    if op.kind == kinds.UNBIND and len(shape) > 2 and op.axes("dim", len(shape)) == (0,):
+        return Sliced({index: part for index, part in enumerate(forms) if part}, shape[0])
     if form is None:
         return _pulled(op, slot, forms)
     if (order := kept_order(op)) is not None:
         if order == sorted(order):
             return form.reshaped(shape)
         return form.reshaped(tuple(op.shape[axis] for axis in _matrix_axes(op))).transposed().reshaped(shape)
+    if op.kind == kinds.SELECT and len(shape) > 2 and op.axes("dim", len(shape)) == (0,):
+        return Sliced({signed(op.options["index"]) % shape[0]: form}, shape[0])
+    if (
+        isinstance(form, Sliced)
+        and form.shape == form.stored
+        and op.kind in kinds.REORDER
+        and op.permutation() == (0, 2, 1)
+    ):
+        return form.each(lambda part: part.transposed())
     rule = find_rule(op, slot)
-    if rule and rule.factored and (axes := rule.row_axes(op, slot)) is not None and _is_weight(op, slot, form):
+    if (
+        rule
+        and rule.factored
+        and not rule.reads_all_outputs
+        and (axes := rule.row_axes(op, slot)) is not None
+        and _is_weight(op, slot, form)
+    ):
         return rule.form(op, slot, form.dense(), Rows(form.n, op.shape, axes))
     return _pulled(op, slot, forms)
 

@@ -6,10 +6,10 @@ from torch import Tensor
 from curvext._forms.base import Dense, Form, Lazy
 from curvext._forms.outer import Outer
 from curvext._kernels.memory import Scratch, at_least_float32
-from curvext._rules.rule import first_axis, rule
+from curvext._rules.rule import all_but_last, first_axis, rule
 from curvext._samples.rows import Rows
 from curvext._sweep.ops import LiveOp, Op, Shape
-from curvext._sweep.transposes import matrix_operands, scaled
+from curvext._sweep.transposes import is_bilinear, matrix_operands, scaled
 from curvext._torch import kinds
 
 
@@ -53,3 +53,20 @@ def stacked_weights(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> For
 @rule("linear", [kinds.MV], (1,), row_axes=first_axis)
 def vector(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     return Dense(rows.summed(cotangent[..., None] * op.saved("self")))
+
+
+@rule("linear", [kinds.LINEAR], (1,), row_axes=all_but_last, factored=True)
+def fused_weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Outer(rows.cotangents(cotangent), rows.inputs(op.saved("input")), rows.counts)
+
+
+@rule("bias", [kinds.LINEAR], (2,), row_axes=all_but_last)
+def fused_bias(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent))
+
+
+@rule("bilinear", [kinds.TRILINEAR], (1,), row_axes=lambda op, slot: (0,) if is_bilinear(op) else None)
+def bilinear(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    """A linear layer on the outer product of its two inputs."""
+    products = (at_least_float32(op.saved("i1"))[:, :, None] * op.saved("i3")[:, None]).flatten(1)
+    return Outer(rows.cotangents(cotangent), rows.inputs(products), rows.counts).unpaired().reshaped(op.input(1).shape)

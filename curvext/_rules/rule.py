@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-
-from torch import Tensor
+from typing import Any
 
 from curvext._forms.base import Form
-from curvext._samples.rows import Rows
 from curvext._sweep.ops import LiveOp, Op, Shape
 
-MakeForm = Callable[[LiveOp, int, Tensor, Rows], Form]
+MakeForm = Callable[[LiveOp, int, Any, Any], Form]
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Rule:
     view: The shape in which `row_axes` and `form` see the output.
     factored: Whether the form is an outer product, and so worth keeping when all samples share the rows.
     is_linear_layer: Whether its forms give the ordinary gradient too, without a call to the node.
+        reads_node: Whether `row_axes` looks at more than shapes and options, so that each pass must ask again.
+        reads_all_outputs: Whether `form` takes a list with the cotangents of each output.
     """
 
     name: str
@@ -33,6 +33,8 @@ class Rule:
     view: Callable[[Op], Shape] = attrgetter("shape")
     factored: bool = False
     is_linear_layer: bool = False
+    reads_node: bool = False
+    reads_all_outputs: bool = False
 
 
 _RULES: dict[tuple[str, int | None], Rule] = {}
@@ -54,6 +56,10 @@ def find_rule(op: Op, slot: int) -> Rule | None:
 
 def first_axis(op: Op, slot: int) -> Shape:
     return (0,)
+
+
+def all_but_last(op: Op, slot: int) -> Shape:
+    return tuple(range(len(op.shape) - 1))
 
 
 def all_but_channels(op: Op, slot: int) -> Shape:

@@ -94,9 +94,12 @@ def _ask(op: LiveOp, columns: Tensor) -> list:
     return [_LAYER_RULES[type(layer)](layer, inputs, column) for column in columns]
 
 
-def rehearse(op: LiveOp) -> None:
+def rehearse(graph: Graph, tap: Op) -> None:
     """Try a rule on zeros when it first meets a layer, so that a faulty one fails before anything changes."""
+    op = graph[tap]
     layer, names = op.node.layer(), {slot: op.node.names[slot - 1] for slot in op.live_slots if slot}
+    if layer is None:
+        return
     trial = _LAYER_RULES[type(layer)], *names.values()
     if _REHEARSED.get(layer) != trial:
         with torch.no_grad(), Reading():
@@ -106,7 +109,11 @@ def rehearse(op: LiveOp) -> None:
         _REHEARSED[layer] = trial
 
 
-@rule("registered rule", [TAP], row_axes=lambda op, slot: (0,) if op.shape and op.node.layer() is not None else None)
+def _rows_while_alive(op: LiveOp, slot: int) -> tuple[int, ...] | None:
+    return (0,) if op.shape and op.node.layer() is not None else None
+
+
+@rule("registered rule", [TAP], row_axes=_rows_while_alive, reads_node=True)
 def registered(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     node, name, shape = op.node, op.node.names[slot - 1], op.input(slot).shape
     answers, node.answers = node.answers or _ask(op, cotangent), None  # One call answers for all the parameters.

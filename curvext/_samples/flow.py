@@ -2,44 +2,68 @@
 
 from collections.abc import Sequence
 
-from curvext._samples.indexing import RowPick
+from curvext._samples.indexing import RowPick, picks_own_rows
+from curvext._samples.inquiry import Inquiry
 from curvext._samples.owners import Owners, everything, merged, moved, reshaped, tidy
 from curvext._samples.probe import probe
-from curvext._sweep.ops import LiveOp, Op, Shape
-from curvext._sweep.transposes import matrix_operands
+from curvext._samples.sequences import across_sequences
+from curvext._sweep.ops import Op, Shape
+from curvext._sweep.transposes import groups_rows, is_bilinear, matrix_operands
 from curvext._torch import kinds
 
 # For each axis of an input: the output axis that runs in step with it, or None.
 Alignment = tuple[int | None, ...]
 
 
-def flow(op: LiveOp, outputs: Sequence[Owners | None], slots: Sequence[int], n: int) -> dict[int, Owners | None]:
-    """Return the layout of each slot. None means that several samples depend on one of its elements."""
+def flow(
+    inquiry: Inquiry,
+    op: Op,
+    outputs: Sequence[Owners | None],
+    slots: Sequence[int],
+    n: int,
+    by_values: bool = False,
+    coupling: bool = False,
+) -> dict[int, Owners | None]:
+    """Return the layout of each slot. None means that several samples depend on one of its elements.
+
+    Args:
+        by_values: Whether elements that a mask leaves out are to be nobody's.
+        coupling: Whether mixing is allowed, so that it is not worth an experiment to rule it out.
+    """
     if n == 1:
         return {slot: everything(len(op.input(slot).shape)) for slot in slots}
     if op.kind in kinds.PASS_THROUGH:
         return {slot: outputs[slot] for slot in slots if slot < len(outputs) and outputs[slot]}
+    if op.kind == kinds.RECURRENCE:
+        layouts = across_sequences(op, {place: owners for place, owners in enumerate(outputs) if owners}) or []
+        return dict.fromkeys(slots) | {s: each for s, each in enumerate(layouts, len(op.shapes)) if s in slots}
+    masks = by_values and op.kind in kinds.MASKS and len(op.shape) > 2
     whole = _common_layout(op, outputs, n)
     found: dict[int, Owners | None] = {}
     for slot in slots:
         edge = op.input(slot)
         if edge.op.kind == kinds.LEAF and edge.op.reach:
             found[slot] = None
-        elif whole and op.kind in kinds.RESHAPE:
+        elif not whole or masks:
+            continue
+        elif op.kind in kinds.RESHAPE:
             found[slot] = reshaped(whole, op.shape, edge.shape)
-        elif whole and (pick := RowPick.of(op)) and pick.covers(whole, pick.sources.shape):
-            found[slot] = tidy(picked, n) if (picked := pick.backward(whole)) else None
-        elif whole and (sources := alignment(op, slot)) is not None:
+        elif (pick := RowPick.of(inquiry.graph[op])) and pick.covers(whole, pick.sources.shape):
+            found[slot] = picked = (picked := pick.backward(whole)) and tidy(picked, n)
+            if picked:
+                inquiry.rely_on(picks_own_rows, op, whole, picked)
+        elif (sources := alignment(op, slot)) is not None:
             layout = moved(whole, sources)
             # Values can keep samples apart where shapes do not, as in a block-diagonal product.
-            if layout or not edge.op.has_data or op.kind in _ALWAYS_MIXES:
+            if layout or not edge.op.has_data or op.kind in _ALWAYS_MIXES or (coupling and op.kind in _CONTRACTS):
                 found[slot] = layout
     if unknown := [slot for slot in slots if slot not in found]:
-        found |= zip(unknown, probe(op, outputs, unknown, n))
+        found |= zip(unknown, probe(inquiry, op, outputs, unknown, n, untidy=masks))
     return found
 
 
 _ALWAYS_MIXES = kinds.POINTWISE | kinds.BATCH_NORM | {kinds.EXPAND}
+_CONTRACTS = kinds.ATTENTION | kinds.MIXES_ALONG_DIM | {kinds.BMM, kinds.BADDBMM}
 
 
 def _common_layout(op: Op, outputs: Sequence[Owners | None], n: int) -> Owners | None:
@@ -60,7 +84,8 @@ def alignment(op: Op, slot: int) -> Alignment | None:
     """Return which axes of an input pass through the operation untouched, if that is known."""
     kind, shape, output = op.kind, op.input(slot).shape, op.shape
     ndim = len(shape)
-    if kind in kinds.POINTWISE or kind == kinds.EXPAND or (kind in (kinds.ADDMM, kinds.BADDBMM) and slot == 0):
+    is_pointwise = kind in kinds.POINTWISE or (kind in kinds.LOSSES_BY_ELEMENT and shape == output)
+    if is_pointwise or kind == kinds.EXPAND or (kind in (kinds.ADDMM, kinds.BADDBMM) and slot == 0):
         return _same_sizes(range(len(output) - ndim, len(output)), shape, output)
     if kind in kinds.REORDER:
         order = op.permutation()
@@ -69,6 +94,12 @@ def alignment(op: Op, slot: int) -> Alignment | None:
         return (0, None) if slot == min(matrix_operands(op)[0]) else (None, 1)
     if kind in (kinds.BMM, kinds.BADDBMM):
         return (0, None, 2) if slot == len(op.inputs) - 1 else (0, 1, None)
+    if kind == kinds.LINEAR or (kind == kinds.GROUPED_MM and groups_rows(op)):
+        return _leading(0 if slot else ndim - 1, ndim)
+    if kind == kinds.TRILINEAR and is_bilinear(op):
+        return _leading(slot != 1, ndim)
+    if kind == kinds.EMBEDDING_BAG and slot == 0:
+        return None, 1
     if kind == kinds.MV:
         return (None,) if slot else (0, None)
     if kind in kinds.PER_ITEM:
@@ -79,8 +110,10 @@ def alignment(op: Op, slot: int) -> Alignment | None:
         if slot:
             return (1,)
         return (None, 1, *[None] * (ndim - 2)) if op.options["training"] else _leading(ndim, ndim)
-    if kind in kinds.ATTENTION and slot < 3:
-        return _same_sizes((0, *[None] * (ndim - 1)), shape, output)
+    if kind in kinds.ATTENTION and ndim == len(output):  # Queries and biases go row by row, keys and values do not.
+        return _same_sizes(_leading(1 if slot in (1, 2) else ndim - 1, ndim), shape, output)
+    if kind in kinds.NEGATIVE_LOG_LIKELIHOOD and len(output) == ndim - 1 > 0:
+        return (0, None, *range(1, ndim - 1))
     if kind == kinds.STACK:
         (new,) = op.axes("dim", len(output))
         return tuple(axis + (axis >= new) for axis in range(ndim))

@@ -4,9 +4,11 @@ from math import prod
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from curvext._samples.owners import NOBODY, Owners
-from curvext._sweep.ops import LiveOp, Shape
+from curvext._sweep.graph import Graph
+from curvext._sweep.ops import LiveOp, Op, Shape
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
 
@@ -17,15 +19,14 @@ class RowPick:
     def __init__(self, op: LiveOp, indices: tuple) -> None:
         shape, count = op.input(0).shape, sum(i.ndim if i.dtype == torch.bool else 1 for i in indices)
         self.rows, self.trailing = shape[:count], (1,) * (len(shape) - count)
-        self.sources = torch.arange(prod(self.rows)).view(self.rows)[tuple(i.cpu() for i in indices)].numpy()
+        self.sources = (
+            torch.arange(prod(self.rows), device="cpu").view(self.rows)[tuple(i.cpu() for i in indices)].numpy()
+        )
 
     @classmethod
     def of(cls, op: LiveOp) -> "RowPick | None":
-        if op.kind != kinds.INDEX:
-            return None
-        with Reading():
-            indices = op.saved("indices")
-        return cls(op, indices) if all(i is not None and i.dtype != torch.uint8 for i in indices) else None
+        indices = _leading_indices(op) if op.kind == kinds.INDEX else None
+        return None if indices is None else cls(op, indices)
 
     @staticmethod
     def covers(owners: Owners, rows: Shape) -> bool:
@@ -44,3 +45,21 @@ class RowPick:
         np.maximum.at(ids, self.sources, readers)
         agree = ((ids[self.sources] == readers) | (readers == NOBODY)).all()
         return Owners(ids.reshape(self.rows + self.trailing)) if agree else None
+
+
+def _leading_indices(op: LiveOp) -> tuple | None:
+    with Reading():
+        indices = op.saved("indices")
+    return indices if all(i is not None and i.dtype != torch.uint8 for i in indices) else None
+
+
+def picks_own_rows(graph: Graph, op: Op, output: Owners, source: Owners) -> Tensor | bool:
+    """Tell whether this pass's indices still take each sample's rows from its own, without reading them."""
+    if (indices := _leading_indices(graph[op])) is None:
+        return False
+    count = sum(i.ndim if i.dtype == torch.bool else 1 for i in indices)
+    if not RowPick.covers(source, op.input(0).shape[:count]):
+        return False
+    found = source.tensor(op.device).expand(*op.input(0).shape[:count], *source.ids.shape[count:])[indices]
+    expected = output.tensor(op.device)
+    return found.ndim == expected.ndim and ((found == expected) | (expected == NOBODY)).all()

@@ -1,62 +1,45 @@
-"""The layout of the whole graph: guessed at the predictions, then checked on the way down to the input.
+"""The layout of the whole graph: guessed at the predictions, checked on the way down, and proved by the input.
 
-A tensor is *owned* if each element serves one sample, and else *shared*. Weights and position tables
-are shared. A shared tensor that was computed from the samples mixes them.
+A tensor is *owned* if each element serves one sample, and else *shared*. Weights and position tables are shared. A
+shared tensor that was computed from the samples mixes them. Several layouts can be free of mixing, as a classifier's
+classes can pass for samples, so one is true only if it leads down to an *anchor* and agrees with it.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from math import prod
 from typing import NamedTuple
 
+from curvext._samples.evidence import Doubt, Evidence
 from curvext._samples.flow import flow
 from curvext._samples.follow import follow
-from curvext._samples.owners import Owners, all_owned, merged, moved, plausible, shifted
+from curvext._samples.inquiry import Check, Inquiry
+from curvext._samples.owners import NOBODY, Owners, all_owned, merged, moved
+from curvext._samples.proof import doubts_of
+from curvext._samples.tape import Holding, Rank
 from curvext._sweep.graph import Graph
-from curvext._sweep.ops import Edge, Op, below
+from curvext._sweep.ops import Edge, Op
 from curvext._torch import kinds
 
-
-@dataclass
-class Evidence:
-    """What the forward pass knows of the samples.
-
-    Attributes:
-    offsets: For each batch size among the calls, the number of its first sample.
-    batch_dim: The sample axis of the model's input.
-    anchors: Layouts that the forward pass followed from the input.
-    origins: The batch size at operations where data enters or leaves a model.
-    """
-
-    offsets: dict[int, int]
-    batch_dim: int
-    anchors: dict[Edge, Owners]
-    origins: dict[Op, int]
-
-    @property
-    def n(self) -> int:
-        return sum(self.offsets)
-
-    def plausible(self, edge: Edge) -> list[Owners]:
-        """Return the regular layouts that fit a tensor, the customary one first."""
-        sizes = set(self.offsets)
-        if len(sizes) > 1:
-            sizes = {self.origins[op] for op in below([edge.op]) if op in self.origins}
-        if len(sizes) != 1:
-            return []
-        (n,) = sizes
-        return [shifted(owners, self.offsets[n]) for owners in plausible(edge.shape, n, self.batch_dim)]
+Guess = dict[Edge, Owners]
+_NORMALIZERS = kinds.BATCH_NORM | kinds.ATTENTION | kinds.MIXES_ALONG_DIM
 
 
 @dataclass
 class Layout:
-    """The owners of each tensor, and which operations are owned and which shared."""
+    """The owners of each tensor, and which operations are owned and which shared.
+
+    Attributes:
+        doubts: What had to be assumed.
+        checks: What was read off this pass's values.
+    """
 
     owners: dict[Edge, Owners] = field(default_factory=dict)
     owned: set[Op] = field(default_factory=set)  # With coupling allowed, some of these have no owners.
     shared: set[Op] = field(default_factory=set)
+    doubts: list[Doubt] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
 
 
 class Mixing(Exception):
@@ -74,67 +57,108 @@ class _Claim(NamedTuple):
     owners: Owners | None
 
 
+@dataclass
 class Search:
     """Finds the layout.
 
     Attributes:
-    ops: The model's operations, each before its inputs.
-    penalized: Operations that feed a term of the loss that belongs to no sample.
-    rowwise: Operations of a layer whose rule promises that its rows do not meet.
-    coupling: Whether to let samples mix, each keeping its place.
+        ops: The model's operations, each before its inputs.
+        penalized: Operations that feed a term of the loss that belongs to no sample.
+        rowwise: Operations of a layer whose rule promises that its rows do not meet.
     """
 
-    def __init__(
-        self, graph: Graph, ops: Sequence[Op], evidence: Evidence, penalized: set[Op], rowwise: set[Op], coupling: bool
-    ) -> None:
-        self.ops, self.evidence, self.penalized, self.rowwise, self.coupling = (
-            ops,
-            evidence,
-            penalized,
-            rowwise,
-            coupling,
-        )
-        self.graph = graph
-        self.above_anchor: set[Op] = set()
-        self.from_samples: set[Op] = set()  # A gradient flows from here to where several samples entered.
-        anchored = {edge.op: len(owners.present) for edge, owners in evidence.anchors.items()}
-        for op in reversed(ops):
-            sources = op.sources
-            if op in anchored or not self.above_anchor.isdisjoint(sources):
-                self.above_anchor.add(op)
-            enters = anchored.get(op, 0) > 1 or any(s in self.above_anchor and not s.reach for s in sources)
-            if op.reach and (enters or not self.from_samples.isdisjoint(sources)):
-                self.from_samples.add(op)
+    graph: Graph
+    ops: Sequence[Op]
+    evidence: Evidence
+    penalized: set[Op] = field(default_factory=set)
+    rowwise: set[Op] = field(default_factory=set)
 
-    def find(self, predictions: Sequence[Edge]) -> Layout:
-        failures = []
-        for guess in self._guesses(predictions):
-            try:
-                return self._check(guess)
-            except Mixing as mixing:
-                failures.append(mixing.op)
-        raise Mixing(failures[0] if failures else None)
+    def __post_init__(self) -> None:
+        self._forward = Inquiry(self.graph)
+        self._followed: Guess = {}
+        self._coupling = self._by_values = False
 
-    def _guesses(self, predictions: Sequence[Edge]) -> Iterator[dict[Edge, Owners]]:
+    def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
+        """Return a proven layout, or else the first that fits, with its doubts. `coupling` lets samples mix."""
+        customary = next(self._regular(predictions), None)
+        attempts = [self._attempt(customary)] if customary else []
+        if attempts and _is_proven(attempts[0]):
+            return attempts[0]  # type: ignore[return-value]
+        anchors = {edge: holding.owners for edge, holding in self.evidence.anchors.items()}
+        self._followed = follow(self._forward, self.ops, anchors, self.evidence.plausible, self.evidence.n)
+        guesses = list(self._guesses(predictions, anchors))
+        attempts = []
+        for mode in self._modes(coupling):
+            self._by_values, self._coupling = mode
+            for guess in guesses:
+                attempts.append(self._attempt(guess))
+                if _is_proven(attempts[-1]):
+                    return attempts[-1]  # type: ignore[return-value]
+        first = attempts[0] if attempts else Mixing(None)
+        is_batch_norm = isinstance(first, Mixing) and first.op is not None and first.op.kind in kinds.BATCH_NORM
+        fitting = [attempt for attempt in attempts if isinstance(attempt, Layout)]
+        if coupling and isinstance(coupled := attempts[-len(guesses)] if guesses else None, Layout):
+            return coupled
+        if fitting and not is_batch_norm:
+            return fitting[0]
+        raise first  # type: ignore[misc]
+
+    def _modes(self, coupling: bool) -> list[tuple[bool, bool]]:
+        """Samples that share a row may be kept apart by a mask alone, which only its values show."""
+        share_rows = any(len(holding.owners.axes) > 1 for holding in self.evidence.anchors.values())
+        by_values = not coupling and (share_rows or self.evidence.is_stated)
+        return [(False, False), *[(True, False)] * by_values, *[(False, True)] * coupling]
+
+    def _regular(self, predictions: Sequence[Edge]) -> Iterator[Guess]:
         options = {edge: self.evidence.plausible(edge) for edge in predictions}
-        for i in count():
-            if regular := all(options.values()) and (i == 0 or any(i < len(found) for found in options.values())):
+        if all(options.values()):
+            for i in range(max(map(len, options.values()))):
                 yield {edge: found[min(i, len(found) - 1)] for edge, found in options.items()}
-            if i == 0:
-                known = follow(self.graph, self.ops, self.evidence.anchors, self.evidence.plausible)
-                followed = {edge: all_owned(known[edge]) for edge in predictions if edge in known}
-                guess = {edge: followed.get(edge) or next(iter(options[edge]), None) for edge in predictions}
-                if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
-                    picks = (op for op in self.ops if op.has_data and not prod(op.shape))
-                    guess |= {
-                        edge: known[edge] for op in picks for edge in op.inputs if edge in known and edge.op.reach
-                    }
-                if all(guess.values()):
-                    yield guess  # type: ignore[misc]
-            if not regular:
-                return
 
-    def _check(self, guess: dict[Edge, Owners]) -> Layout:
+    def _guesses(self, predictions: Sequence[Edge], anchors: Guess) -> Iterator[Guess]:
+        """Yield what the input leads to, then the regular layouts, then what a guess at lost data leads to."""
+        regular = list(self._regular(predictions))
+        known, evidence = self._followed, self.evidence
+        is_whole = all(edge in known and known[edge].ids.min() > NOBODY for edge in predictions)
+        if not is_whole:
+            yield from regular
+        if not all(edge in known for edge in predictions):
+            known = follow(Inquiry(self.graph), self.ops, anchors, evidence.plausible, evidence.n, guesses=True)
+        guess = {edge: self._completed(edge, known.get(edge)) for edge in predictions}
+        if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
+            picks = (op for op in self.ops if op.has_data and not prod(op.shape))
+            guess |= {edge: known[edge] for op in picks for edge in op.inputs if edge in known and edge.op.reach}
+        if all(guess.values()):
+            yield guess  # type: ignore[misc]
+        if is_whole:
+            yield from (each for each in regular if each != guess)
+
+    def _completed(self, edge: Edge, owners: Owners | None) -> Owners | None:
+        fitting = (each for each in self.evidence.plausible(edge) if owners is None or merged([each, owners]))
+        return next(fitting, owners and all_owned(owners))
+
+    def _attempt(self, guess: Guess) -> Layout | Mixing:
+        inquiry, anchors = Inquiry(self.graph), self.evidence.anchors
+        try:
+            layout = self._check(guess, inquiry)
+            # Where no gradient need flow, or samples may mix, the forward direction is the evidence.
+            forward = {e: o for e, o in self._followed.items() if (self._coupling and e in guess) or not e.op.reach}
+            anchors = {edge: Holding(owners, Rank.DEFINING) for edge, owners in forward.items()} | anchors
+            doubts = doubts_of(self.ops, layout.owners, layout.shared, guess, anchors, self.evidence, self._coupling)
+        except Mixing as mixing:
+            return mixing
+        if isinstance(doubts, Op):
+            return Mixing(doubts)
+        unknown = [edge for edge in guess if edge in self._followed and self._followed[edge].ids.min() == NOBODY]
+        if any(0 not in edge.shape and guess[edge] not in self.evidence.plausible(edge) for edge in unknown):
+            doubts.append(Doubt("some rows of the predictions depend on no sample, and were given to the last one"))
+        layout.doubts, layout.checks = (
+            doubts,
+            inquiry.checks + (self._forward.checks if forward or self._coupling else []),
+        )
+        return layout
+
+    def _check(self, guess: Guess, inquiry: Inquiry) -> Layout:
         layout, claims = Layout(), defaultdict(list)
         for edge, owners in guess.items():
             claims[edge.op].append(_Claim(edge.op, edge.output, owners))
@@ -146,37 +170,36 @@ class Search:
                 layout.shared.add(op)
                 for edge in filter(None, op.inputs):
                     claims[edge.op].append(_Claim(op, edge.output, None))
-            if outputs is None or (op.in_python and not op.reach):
+            if outputs is None:
                 continue
             layout.owned.add(op)
-            for edge, found in zip(op.outputs, outputs):
-                if found:
-                    layout.owners[edge] = found
-                    if edge in self.evidence.anchors and not merged([found, self.evidence.anchors[edge]]):
-                        raise Mixing(op)
-            for slot, claimed in self._flow(op, outputs).items():
-                if claimed is None or len(claimed.present):
+            layout.owners.update((edge, found) for edge, found in zip(op.outputs, outputs) if found)
+            for slot, claimed in self._flow(op, outputs, inquiry).items():
+                if claimed is None or claimed.present:
                     claims[op.input(slot).op].append(_Claim(op, op.input(slot).output, claimed))
         if stranded := [edge.op for edge in guess if edge.op not in layout.owned]:
             raise Mixing(stranded[0])
         return layout
 
-    def _flow(self, op: Op, outputs: list[Owners | None]) -> dict[int, Owners | None]:
-        # Below the last parameter the layout matters only as a check against the input.
-        slots = [slot for slot, e in enumerate(op.inputs) if e and (e.op.reach or e.op in self.above_anchor)]
-        slots = [slot for slot in slots if prod(op.input(slot).shape)]  # An expert may get no rows.
+    def _flow(self, op: Op, outputs: list[Owners | None], inquiry: Inquiry) -> dict[int, Owners | None]:
+        # Below the last parameter the layout matters only on the way to an anchor.
+        leads_on = (s for s, e in enumerate(op.inputs) if e and (e.op.reach or e.op in self.evidence.anchored))
+        slots = [slot for slot in leads_on if prod(op.input(slot).shape)]  # An expert may get no rows.
         if not any(outputs):
             return dict.fromkeys(slots)
         first = outputs[0]
-        if op in self.rowwise and op.in_python and first and first.axes == (0,):
+        if op in self.rowwise and op.is_foreign and first and first.axes == (0,):
             fits = {slot: op.input(slot) for slot in slots if op.input(slot).op.has_data}
             if all(edge.shape[:1] == op.shape[:1] for edge in fits.values()):
                 rows = {slot: moved(first, (0, *[None] * (len(edge.shape) - 1))) for slot, edge in fits.items()}
                 return dict.fromkeys(slots) | rows
-        found = flow(self.graph[op], outputs, slots, self.evidence.n)
-        for slot, owners in found.items():
-            if self.coupling and owners is None and op.input(slot).op.has_data and op.input(slot).shape == op.shape:
-                found[slot] = first
+        found = flow(inquiry, op, outputs, slots, self.evidence.n, self._by_values, self._coupling)
+        if self._coupling:
+            for slot in (slot for slot, owners in found.items() if owners is None):
+                edge = op.input(slot)
+                found[slot] = (
+                    first if edge.op.has_data and edge.shape == op.shape and edge not in self._followed else None
+                )
         return found
 
     def _decide(self, op: Op, claims: list[_Claim]) -> list[Owners | None] | None:
@@ -196,17 +219,20 @@ class Search:
             return outputs
         if not op.reach or not self._mixes(op, claims):
             return None
-        if not self.coupling:
+        if not self._coupling:
             raise Mixing(objections[0].consumer)
+        if op in self.evidence.anchored:
+            return [self._followed.get(edge) for edge in op.outputs]
         return [o or next(iter(self.evidence.plausible(edge)), None) for o, edge in zip(outputs, op.outputs)]
 
     def _mixes(self, op: Op, claims: list[_Claim]) -> bool:
         """Tell data that is mixed from data that all samples are meant to share, such as a list of class prompts."""
-        return op in self.from_samples or any(
+        return len(self.evidence.samples_below.get(op, ())) > 1 or any(
             claim.owners is not None
             or (claim.consumer.kind in _NORMALIZERS and claim.consumer.shape == op.shapes[claim.output])
             for claim in claims
         )
 
 
-_NORMALIZERS = kinds.BATCH_NORM | kinds.ATTENTION | kinds.MIXES_ALONG_DIM
+def _is_proven(attempt: Layout | Mixing) -> bool:
+    return isinstance(attempt, Layout) and not any(doubt.is_about_order for doubt in attempt.doubts)

@@ -1,17 +1,17 @@
 """The layout of samples in one tensor."""
 
-from collections.abc import Iterable
-from functools import cached_property, lru_cache, reduce
+from collections.abc import Iterable, Sequence
+from functools import cached_property, reduce
 from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from curvext._kernels.cache import remembered
 from curvext._sweep.ops import Shape
 
 NOBODY = -1  # Owns the elements on which no prediction depends.
-remembered = lru_cache(maxsize=1024)
 
 
 class Owners:
@@ -23,9 +23,10 @@ class Owners:
                 first = ids[(slice(None),) * axis + (slice(1),)]
                 if ids.size and (ids.strides[axis] == 0 or (ids == first).all()):
                     ids = first
-        self.ids = np.array(ids, dtype=np.int32, order="C") if ids.size else np.full((1,) * ids.ndim, NOBODY, np.int32)
-        self.axes = tuple(axis for axis, size in enumerate(self.ids.shape) if size > 1)
-        self._key = self.ids.shape, self.ids.tobytes()
+        ids = ids if ids.size else np.full((1,) * ids.ndim, NOBODY)
+        self._key = ids.shape, ids.astype(np.int32, copy=False).tobytes()
+        self.ids = np.frombuffer(self._key[1], np.int32).reshape(ids.shape)
+        self.axes, self.nbytes = tuple(axis for axis, size in enumerate(ids.shape) if size > 1), self.ids.nbytes
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -34,12 +35,14 @@ class Owners:
         return isinstance(other, Owners) and self._key == other._key
 
     @cached_property
-    def present(self) -> np.ndarray:
+    def present(self) -> frozenset[int]:
         """The samples that own something."""
-        return np.flatnonzero(np.bincount(self.ids.ravel() + 1)[1:])
+        return frozenset(np.flatnonzero(np.bincount(self.ids.ravel() + 1)[1:]).tolist())
 
+    @remembered
     def tensor(self, device: torch.device) -> Tensor:
-        return torch.from_numpy(self.ids).to(device, torch.int64)
+        """Return the ids on a device. The tensor is shared, so that they travel once."""
+        return torch.tensor(self.ids, dtype=torch.int64, device=device)
 
 
 @remembered
@@ -96,6 +99,7 @@ def _merged(layouts: tuple[Owners, ...]) -> Owners | None:
     return Owners(ids) if agree else None
 
 
+@remembered
 def tidy(owners: Owners, n: int) -> Owners:
     """Give unowned elements to their neighbours' sample, where only one direction makes sense."""
     if len(owners.present) < max(n, 2):  # They may well be an absent sample's.
@@ -129,13 +133,25 @@ def plausible(shape: Shape, n: int, batch_dim: int) -> list[Owners]:
     return list(dict.fromkeys(found))
 
 
-def kept_in_place(owners: Owners, old: Shape, new: Shape, unsure: bool = False) -> Owners | None:
-    """Return the same layout for a new shape, if the sizes up to the sample axis, or else from it on, are the same."""
-    if unsure and any(old.count(old[axis]) > 1 for axis in owners.axes):
-        return None
-    leading, added = owners.axes[-1] + 1 if owners.axes else 0, len(new) - len(old)
-    from_front = old[:leading] == new[:leading]
-    from_back = added > 0 and all(size in (1, new[added + axis]) for axis, size in enumerate(old))
-    if from_front:
-        return moved(owners, tuple(axis if axis < leading else None for axis in range(len(new))))
-    return moved(owners, (None,) * added + tuple(range(len(old)))) if from_back else None
+def kept_in_place(owners: Owners, old: Shape, new: Shape) -> Owners | None:
+    """Return the same layout for a new shape, if the axes along which samples differ keep their places and sizes."""
+    return owners if len(old) == len(new) and all(old[axis] == new[axis] for axis in owners.axes) else None
+
+
+@remembered
+def broadcast(owners: Owners, ndim: int) -> Owners:
+    added = ndim - owners.ids.ndim
+    return Owners(owners.ids.reshape((1,) * added + owners.ids.shape)) if added else owners
+
+
+def leading(layouts: Sequence[Owners]) -> Owners:
+    """Return the layout of a tensor whose elements draw on all of these.
+
+    Where they disagree, as in mixup, one counts and the others are data: the first that keeps the samples in order.
+    """
+    return merged(layouts) or min(layouts, key=lambda owners: (not _is_in_order(owners), owners.axes[:1]))
+
+
+def _is_in_order(owners: Owners) -> bool:
+    ids = owners.ids[owners.ids != NOBODY]
+    return len(owners.present) > 1 and bool((np.diff(ids) >= 0).all())

@@ -3,11 +3,11 @@
 from math import prod
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from curvext._kernels.cache import bytes_in, on_device, remembered
 from curvext._kernels.memory import at_least_float32
-from curvext._samples.owners import NOBODY, Owners, remembered
+from curvext._samples.owners import NOBODY, Owners
 from curvext._sweep.ops import Shape
 
 
@@ -55,20 +55,40 @@ class OwnedRows(Rows):
     def __init__(self, n: int, shape: Shape, axes: Shape, owners: Owners) -> None:
         super().__init__(n, shape, axes)
         self._owners = owners
+        self._after_sum: OwnedRows | None = None
         self._order, self._counts = _order(owners, tuple(shape[axis] for axis in axes), axes, n)
+        self._order_is_plain = axes == (0,) and isinstance(self._order, tuple) and self._order[0] == 1
+        self.nbytes = bytes_in([owners, self._order, self._counts])
 
     @property
     def counts(self) -> np.ndarray:
         return self._counts
 
+    def between(self, start: int, end: int) -> "OwnedRows":
+        """For rows along the first axis: return a run of them."""
+        ids = np.broadcast_to(self._owners.ids.ravel(), self.size)[start:end]
+        return OwnedRows(self.n, (end - start,), (0,), Owners(ids))
+
+    def totals(self, numbers: np.ndarray) -> np.ndarray:
+        """For rows along the first axis: add up a number of each by sample."""
+        ids = np.broadcast_to(self._owners.ids.ravel(), self.size)
+        return np.bincount(ids + 1, numbers, self.n + 1)[1:].astype(int)
+
     def summed(self, tensor: Tensor) -> Tensor:
+        if self._order_is_plain and self._order[1] > 1:
+            return at_least_float32(self.cotangents(tensor)).sum(2)
         tensor = at_least_float32(tensor)
-        if self.axes == (0,) and isinstance(self._order, tuple) and self._order == (1, 1):
+        if self._order_is_plain and self._order[1] == 1:
             return tensor
         if within := [1 + axis for axis in self.axes if axis not in self._owners.axes and tensor.shape[1 + axis] != 1]:
             tensor = tensor.sum(within, keepdim=True)
-        sorted_rows = OwnedRows(self.n, tensor.shape[1:], self.axes, self._owners).cotangents(tensor)
+        sorted_rows = self._narrowed(tuple(tensor.shape[1:])).cotangents(tensor)
         return sorted_rows.squeeze(2) if sorted_rows.shape[2] == 1 else sorted_rows.sum(2)
+
+    def _narrowed(self, shape: Shape) -> "OwnedRows":
+        if self._after_sum is None:
+            self._after_sum = OwnedRows(self.n, shape, self.axes, self._owners)
+        return self._after_sum
 
     def inputs(self, tensor: Tensor) -> Tensor:
         return self._sorted(self._flat(tensor, 0), 0)
@@ -82,7 +102,7 @@ class OwnedRows(Rows):
             if outer == 1:
                 return flat.unsqueeze(axis + 1) if inner == 1 else flat.unflatten(axis, (self.n, inner))
             return flat.unflatten(axis, (outer, self.n, inner)).transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        index = torch.from_numpy(self._order).to(flat.device)
+        index = on_device(self._order, flat.device)
         rows = flat.index_select(axis, index.flatten().clamp(min=0)).unflatten(axis, index.shape)
         return rows.masked_fill_((index == NOBODY).view(*index.shape, *[1] * (flat.ndim - axis - 1)), 0)
 
@@ -94,6 +114,8 @@ def _order(owners: Owners, sizes: Shape, axes: Shape, n: int) -> tuple[tuple[int
     The way is `(outer, inner)` if they unflatten to `[outer, n, inner]`, else their indices `[n, T]`.
     """
     ids = np.broadcast_to(owners.ids.reshape([owners.ids.shape[axis] for axis in axes]), sizes).ravel()
+    if not len(ids):
+        return (1, 0), np.zeros(n, int)
     each, rest = divmod(len(ids), n)
     for inner in () if rest else (d for d in range(each, 0, -1) if each % d == 0):
         if ((ids == np.arange(len(ids)) // inner % n) | (ids == NOBODY)).all():

@@ -1,16 +1,22 @@
 """The nodes of one pass, beside the operations that describe them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from curvext._errors import UnsupportedError
 from curvext._sweep.ops import Edge, LiveOp, Op
-from curvext._torch import kinds
-from curvext._torch.nodes import Node, start_of, walk
+from curvext._torch.functions import shielded
+from curvext._torch.nodes import Node, output_device, start_of, walk
+
+_NESTED = (
+    "A gradient flows through a nested tensor, whose rows cannot be followed. Pad the batch and mask it, or pass "
+    "the values as one plain tensor and say whose they are with curvext.samples(values, owners)."
+)
 
 
 class Description(NamedTuple):
@@ -19,6 +25,7 @@ class Description(NamedTuple):
     roots: list[Edge]
     ops: list[Op]  # Each before its inputs.
     by_number: dict[int, Op]
+    foreign: list[Op]
 
 
 class Graph:
@@ -28,7 +35,10 @@ class Graph:
         self._keep_alive, self._base = list(roots), base
         starts = [start_of(root) for root in self._keep_alive]
         self.numbers: dict[Node, int] = dict(base.numbers) if base else {}
-        added, self.outlines = walk((start.node for start in starts), self.numbers)
+        try:
+            added, self.outlines = walk((start.node for start in starts), self.numbers)
+        except RuntimeError as error:  # A nested tensor has no shape.
+            raise UnsupportedError(_NESTED) from error
         self.nodes: list[Node] = base.nodes + added if base else added
         self.starts = tuple((self.numbers[start.node], start.output_nr) for start in starts)
         self._live: dict[Op, LiveOp] = {}
@@ -53,6 +63,14 @@ class Graph:
     def for_autograd(self, edge: Edge) -> GradientEdge:
         return GradientEdge(self.nodes[edge.op.number], edge.output)
 
+    def checkpointed(self) -> list[LiveOp]:
+        """Return the operations whose recomputed tensors have been made to last."""
+        return [live for live in self._live.values() if live.checkpointed]
+
+    def shielded(self, rehearsal: bool = True) -> AbstractContextManager:
+        """Return a context in which autograd may run through the graph without using it up."""
+        return shielded([self.nodes[op.number] for op in self.description.foreign if op.in_python], rehearsal)
+
     def _describe(self) -> Description:
         known = dict(self._base.description.by_number) if self._base else {}
         first, finished = len(known), []
@@ -64,13 +82,11 @@ class Graph:
             links = (outline := self.outlines[number - first])[2]
             if has_inputs:
                 inputs = [None if i < 0 else known[i].outputs[output] for i, output in zip(links[::2], links[1::2])]
-                known[number] = Op(number, outline, inputs, self._device(number, inputs))
+                known[number] = Op(number, outline, inputs, output_device(self.nodes[number]))
+                if not all(isinstance(size, int) for shape in known[number].shapes for size in shape):
+                    raise UnsupportedError(_NESTED)
                 finished.append(known[number])
             else:
                 stack += [(number, True), *((i, False) for i in links[::2] if i >= 0 and i not in known)]
-        return Description([known[number].outputs[output] for number, output in self.starts], finished[::-1], known)
-
-    def _device(self, number: int, inputs: list[Edge | None]) -> torch.device:
-        if type(node := self.nodes[number]).__name__ == kinds.LEAF:
-            return node.variable.device
-        return next((edge.op.device for edge in inputs if edge), torch.get_default_device())
+        roots = [known[number].outputs[output] for number, output in self.starts]
+        return Description(roots, finished[::-1], known, [op for op in finished if op.is_foreign])

@@ -9,6 +9,7 @@ from torch import Tensor
 from curvext._sweep.parameter_set import NONE, ParameterSet
 from curvext._torch import kinds, nodes
 from curvext._torch.checkpoints import make_rereadable
+from curvext._torch.functions import is_written_in_python
 from curvext._torch.nodes import Node, Outline
 
 Shape = tuple[int, ...]
@@ -41,6 +42,7 @@ class Op:
         inputs: By *slot*. A constant's slot holds None.
         sources: The operations that made the inputs.
         options: Its arguments that are no tensors, by torch's names.
+        is_foreign: Whether its derivative is code that torch does not know, of which nothing can be taken for granted.
         reach: The parameters that its output depends on.
         live_slots: The slots that lead to one of them.
         has_data: Whether its output depends on the model's input.
@@ -51,8 +53,9 @@ class Op:
         self.options, (self.shapes, self.dtypes) = nodes.options_in(outline), nodes.outputs_in(outline)
         self.shape, self.outputs = self.shapes[0], [Edge(self, i) for i in range(len(self.shapes))]
         self.inputs, self.sources = inputs, [edge.op for edge in inputs if edge]
-        self.in_python = nodes.is_written_in_python(outline[0])
-        hides_state = self.in_python or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)
+        self.in_python = is_written_in_python(outline[0])
+        self.is_foreign = not nodes.is_built_in(outline[0]) and self.kind not in (*kinds.PASS_THROUGH, kinds.RECURRENCE)
+        hides_state = self.in_python or self.is_foreign or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)
         self.ignores_values = not hides_state and not nodes.tensor_names(outline[0])  # Its derivative does.
         self.reach, self.has_data = NONE, False
         self.live_slots: list[int] = []

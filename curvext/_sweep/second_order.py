@@ -5,15 +5,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from curvext._errors import UnsupportedError
+from curvext._errors import AssumptionWarning, UnsupportedError, warn
+from curvext._sweep.calls import Cotangents, call_node
 from curvext._sweep.graph import Graph
 from curvext._sweep.ops import LiveOp, Op
-from curvext._sweep.sweep import Cotangents, call_node
 from curvext._sweep.transposes import weight_norm
 from curvext._torch import kinds
+from curvext._torch.checkpoints import Reading
+from curvext._torch.functions import held_tensors
 from curvext._torch.modes import unintercepted
 
 Target = Tensor | GradientEdge
@@ -34,15 +36,27 @@ class NoSecondDerivative(UnsupportedError):
 
 def require_twice_differentiable(graph: Graph, ops: Iterable[Op]) -> None:
     """Refuse the operations that are known, or can be shown, to have no second derivative."""
-    if culprits := [op for op in ops if op.kind in kinds.ATTENTION or (op.in_python and _is_cut_off(graph[op]))]:
+    ops = list(ops)
+    if culprits := [op for op in ops if op.kind in kinds.ATTENTION or (op.is_foreign and _is_cut_off(graph[op]))]:
         raise NoSecondDerivative(culprits)
+    if doubtful := {repr(op) for op in ops if op.is_foreign and op.in_python and _holds_constants(graph[op])}:
+        warn(
+            f"The autograd function {', '.join(sorted(doubtful))} keeps tensors that have no graph, so its curvature "
+            "through them is assumed to be zero, as autograd does. If it computed them from its inputs, as a fused "
+            "loss does with its gradient, the result lacks a term: write it with plain torch operations.",
+            AssumptionWarning,
+        )
+
+
+def _holds_constants(op: LiveOp) -> bool:
+    with Reading():
+        tensors = held_tensors(op.node)
+    return any(t.is_floating_point() and not t.requires_grad and not isinstance(t, nn.Parameter) for t in tensors)
 
 
 def _is_cut_off(op: LiveOp) -> bool:
     """Tell whether a hand-written backward detaches. Autograd would take that for a zero derivative."""
-    if op.kind in kinds.PASS_THROUGH:
-        return False
-    with torch.enable_grad():
+    with torch.enable_grad(), Reading():
         cotangents = [
             torch.ones(shape, dtype=dtype, device=op.device, requires_grad=dtype.is_floating_point or dtype.is_complex)
             for shape, dtype in zip(op.shapes, op.dtypes)
@@ -56,7 +70,7 @@ def differentiable_gradients(
     graph: Graph, outputs: Sequence[Target], inputs: Sequence[Target], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """Return `autograd.grad` with a graph. `graph` holds what lies between outputs and inputs."""
-    with exact_second_derivatives(graph), torch.enable_grad():
+    with exact_second_derivatives(graph), graph.shielded(), torch.enable_grad():
         return torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
 
 

@@ -3,27 +3,27 @@
 Calling the nodes directly skips weight gradients, fires none of the user's hooks and frees nothing.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from curvext._errors import UnsupportedError
+from curvext._kernels.cache import Cache
+from curvext._sweep.calls import Cotangents, call_node
 from curvext._sweep.graph import Graph
 from curvext._sweep.ops import Edge, LiveOp, Op
+from curvext._sweep.recurrence import unrolled
 from curvext._sweep.transposes import TRANSPOSES, relu
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
-from curvext._torch.nodes import call_python_node
 from curvext._torch.state import is_recording, quiet_vmap
 
-Cotangents = Sequence[Tensor | None]  # One per output of an operation, each `[V, *shape]`; None is zero.
 Bundle = dict[int, Tensor]
 Step = tuple[Op, Sequence[int]]  # An operation, and the slots to which it passes cotangents on.
 _MOST_COLUMNS_IN_A_LOOP = 4  # Past this, vmap's overhead pays.
+_vmap_verdicts = Cache(2**22)
 
 
 def sweep(
@@ -78,6 +78,8 @@ def pull_unsummed(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> C
     """Like `pull`, but an input that was broadcast keeps the output's shape."""
     if not slots or all(cotangent is None for cotangent in cotangents):
         return [None] * len(slots)
+    if op.kind == kinds.RECURRENCE:
+        return list(map(unrolled(op, cotangents).pulled, slots))
     cotangents = [c if c is None or c.dtype == dtype else c.to(dtype) for c, dtype in zip(cotangents, op.dtypes)]
     if op.kind in kinds.PASS_THROUGH:
         return [cotangents[slot] if slot < len(cotangents) else None for slot in slots]
@@ -101,67 +103,50 @@ def _call_on_columns(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -
         return {slot: g.to_dense() if g.is_sparse else g for slot in slots if (g := gradients[slot]) is not None}
 
     given = {output: c for output, c in enumerate(cotangents) if c is not None}
-    pulled = map_columns(call, given, vectorize=not op.in_python and op.kind != kinds.IN_PLACE_ON_VIEW)
+    vectorize = not op.is_foreign and op.kind != kinds.IN_PLACE_ON_VIEW
+    key = op.kind, op.device, tuple(given), tuple(slots), op.shape, op.dtypes[0], tuple(op.options.values())
+    if op.checkpointed and vectorize and len(next(iter(given.values()))) > _MOST_COLUMNS_IN_A_LOOP:
+        call({output: column[0] for output, column in given.items()})  # A checkpoint cannot recompute under vmap.
+    pulled = map_columns(call, given, vectorize, key)
     return [pulled.get(slot) for slot in slots]
 
 
-def map_columns(function: Callable[[Bundle], Bundle], columns: Bundle, vectorize: bool = True) -> Bundle:
-    """Apply a linear function along the leading axis of some tensors."""
+def map_columns(
+    function: Callable[[Bundle], Bundle], columns: Bundle, vectorize: bool = True, key: Hashable = None
+) -> Bundle:
+    """Apply a linear function along the leading axis of some tensors. Functions with one `key` behave alike."""
     count = len(next(iter(columns.values())))
-    if vectorize and count > _MOST_COLUMNS_IN_A_LOOP and (mapped := _vectorized(function, columns, count)) is not None:
-        return mapped
-    results = [function({key: column[index] for key, column in columns.items()}) for index in range(count)]
-    return {key: torch.stack([r[key] for r in results]) if count > 1 else one[None] for key, one in results[0].items()}
+    if vectorize and count > _MOST_COLUMNS_IN_A_LOOP and (verdict := _vmap_verdicts.get(key)) is not False:
+        mapped = _vectorized(function, columns) if verdict else _tried(function, columns, count, key)
+        if mapped is not None:
+            return mapped
+    results = [function({name: column[index] for name, column in columns.items()}) for index in range(count)]
+    return {
+        name: torch.stack([r[name] for r in results]) if count > 1 else one[None] for name, one in results[0].items()
+    }
 
 
-def _vectorized(function: Callable[[Bundle], Bundle], columns: Bundle, count: int) -> Bundle | None:
-    """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
-    weights = torch.linspace(1, 2, count) / count
-
-    def mixed(column: Tensor) -> Tensor:
-        return torch.tensordot(weights.to(column), column, 1)
-
-    def agree(found: Tensor, expected: Tensor) -> bool:
-        scale = found.norm() * weights.norm().item()
-        return bool((mixed(found) - expected).norm() <= torch.finfo(found.dtype).eps ** 0.5 * scale)
-
-    # The plain call comes first, since a checkpoint cannot recompute under vmap.
-    if not (plain := function({key: mixed(column) for key, column in columns.items()})):
-        return plain
+def _vectorized(function: Callable[[Bundle], Bundle], columns: Bundle) -> Bundle | None:
     with suppress(RuntimeError), quiet_vmap():  # Some derivatives write into fresh tensors, which vmap refuses.
-        mapped = torch.vmap(function)(columns)
-        return mapped if all(agree(mapped[key], value) for key, value in plain.items()) else None
+        return torch.vmap(function)(columns)
     return None
 
 
-def call_node(op: LiveOp, cotangents: Cotangents) -> Cotangents:
-    """Run the node on one column, given without its leading axis. Return a gradient per slot."""
-    if not op.in_python:
-        # The operation inside an in-place node hides its saved tensors, so they cannot be made to last.
-        with Reading() if op.kind == kinds.IN_PLACE_ON_VIEW else nullcontext():
-            gradients = op.node(*cotangents)
-        return gradients if isinstance(gradients, tuple) else (gradients,)
-    # Copies, since a hand-written backward may work in place.
-    filled = [
-        torch.zeros(shape, dtype=dtype, device=op.device) if c is None else c.clone()
-        for c, shape, dtype in zip(cotangents, op.shapes, op.dtypes)
-    ]
-    with _NoNestedBackward(op):
-        return call_python_node(op.node, filled)
+def _tried(function: Callable[[Bundle], Bundle], columns: Bundle, count: int, key: Hashable) -> Bundle | None:
+    """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
 
+    def mixed(column: Tensor) -> Tensor:
+        weights = torch.linspace(1 / count, 2 / count, count, device=column.device).to(column.dtype)
+        return torch.tensordot(weights, column, 1)
 
-class _NoNestedBackward(TorchFunctionMode):
-    """Stops a function that runs a backward pass of its own, before that changes a `.grad`."""
+    def agree(found: Tensor, expected: Tensor) -> bool:
+        tolerance = torch.finfo(found.dtype).eps ** 0.5 * 1.5 / count**0.5
+        return bool((mixed(found) - expected).norm() <= tolerance * found.norm())
 
-    def __init__(self, op: Op) -> None:
-        super().__init__()
-        self.op = op
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in (Tensor.backward, torch.autograd.backward):
-            raise UnsupportedError(
-                f"The autograd function {self.op} calls backward() itself, which hides its parameters from the "
-                "graph. Use checkpoint(..., use_reentrant=False), or pass the parameters to the function and "
-                "return their gradients."
-            )
-        return func(*args, **(kwargs or {}))
+    if not (plain := function({name: mixed(column) for name, column in columns.items()})):
+        return plain
+    mapped = _vectorized(function, columns)
+    agrees = mapped is not None and all(agree(mapped[name], value) for name, value in plain.items())
+    if key is not None and (not agrees or all(value.any() for value in plain.values())):
+        _vmap_verdicts.put(key, agrees, 1000)
+    return mapped if agrees else None

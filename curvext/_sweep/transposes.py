@@ -9,6 +9,7 @@ from collections.abc import Callable
 from math import prod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._kernels.matmul import matmul
@@ -38,6 +39,34 @@ def _matrix_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
         product = matmul(cotangent.flatten(0, 1), op.saved("mat2").mH)
         return scaled(product.unflatten(0, cotangent.shape[:2]), coefficient)
     return scaled(op.saved(names[slot - 1]).mH @ cotangent, coefficient)
+
+
+def groups_rows(op: Op) -> bool:
+    """For `grouped_mm`: tell whether runs of rows meet the slices of a weight, as they do in fused experts."""
+    return (len(op.options["self_sym_sizes"]), len(op.options["mat2_sym_sizes"])) == (2, 3)
+
+
+def _grouped_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
+    if slot or not groups_rows(op):
+        return None
+    weights, ends = op.saved("mat2").mT, op.saved("offs")
+    return torch.stack([F.grouped_mm(column.contiguous(), weights, offs=ends) for column in cotangent])
+
+
+def is_bilinear(op: Op) -> bool:
+    return tuple(op.options[name] for name in ("expand1", "expand2", "expand3", "sumdim")) == (
+        (1, 3),
+        (0,),
+        (1, 2),
+        (2, 3),
+    )
+
+
+def _bilinear(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
+    if slot == 1 or not is_bilinear(op):
+        return None
+    jacobians = torch.einsum("oij,ri->roj" if slot else "oij,rj->roi", op.saved("i2"), op.saved("i1" if slot else "i3"))
+    return torch.einsum("vro,rok->vrk", cotangent, jacobians)
 
 
 def _convolution(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
@@ -76,6 +105,17 @@ def _product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     return cotangent * op.saved("self" if slot else "other").conj()
 
 
+def _cast(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
+    """Leave the rounding to whoever needs the narrower type: small curvature would underflow in float16."""
+    source = op.input(0)
+    keeps_type = source.dtype.itemsize < cotangent.itemsize == 4 and not source.dtype.is_complex
+    return (
+        cotangent.to(source.op.device)
+        if keeps_type or cotangent.is_complex()
+        else cotangent.to(source.op.device, source.dtype)
+    )
+
+
 def _reorder(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     order = op.permutation()
     return cotangent.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
@@ -94,8 +134,12 @@ TRANSPOSES: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.MM: _matrix_product,
     kinds.ADDMM: _matrix_product,
     kinds.CONVOLUTION: _convolution,
+    kinds.GROUPED_MM: _grouped_product,
+    kinds.TRILINEAR: _bilinear,
+    kinds.LINEAR: lambda op, slot, cotangent: None if slot else cotangent @ op.saved("weight"),
     kinds.MUL: _product,
     kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.options["alpha"] if slot else 1),
+    kinds.CAST: _cast,
     kinds.RELU: relu,
     kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,

@@ -3,11 +3,13 @@
 Torch drops each recomputed tensor at its first use. Here a node and its rule both need it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import _Holder
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _Holder
 
 from curvext._torch.nodes import Node, tensor_names
 
@@ -44,6 +46,11 @@ class _LastingHandles(dict):
         super().__setitem__(key, handle)
 
 
+def is_recomputing() -> bool:
+    """Tell whether a forward pass that starts now is part of a backward pass."""
+    return torch._C._current_graph_task_id() != -1 or isinstance(torch._C._get_graph_exec_group(), Reading)
+
+
 def make_rereadable(node: Node) -> list[dict]:
     """Return the slots of the node's checkpointed tensors, for `Reading.release`."""
     slots: list[dict] = []
@@ -53,5 +60,27 @@ def make_rereadable(node: Node) -> list[dict]:
             if saved is not None and saved.unpack_hook is not None and isinstance(holder := saved.data, _Holder):
                 if not isinstance(holder.handles, _LastingHandles):
                     holder.handles = _LastingHandles(holder.handles)
+                    _make_repeatable(_captured(saved.unpack_hook, "frame"))
                 slots.append(holder.handles)
     return slots
+
+
+def _captured(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
+def _make_repeatable(frame: Any) -> None:
+    """A selective checkpoint uses up the outputs that it kept. Put them back after each recomputation."""
+    if frame is None or isinstance(recompute := frame.recompute_fn, partial):
+        return
+    if isinstance(context := _captured(recompute, "recompute_context"), _CachedTorchDispatchMode):
+        frame.recompute_fn = partial(_recompute_and_restore, recompute, context.storage)
+
+
+def _recompute_and_restore(recompute: Callable, storage: dict, *args: Any) -> None:
+    kept = {key: copy(entries) for key, entries in storage.items()}
+    try:
+        recompute(*args)
+    finally:
+        storage.update(kept)

@@ -21,10 +21,18 @@ T, TRANSPOSE, PERMUTE = "TBackward0", "TransposeBackward0", "PermuteBackward0"
 LAYER_NORM, GROUP_NORM, RMS_NORM = "NativeLayerNormBackward0", "NativeGroupNormBackward0", "FusedRmsNormBackward0"
 WEIGHT_NORM, LOG_SOFTMAX = "WeightNormInterfaceBackward0", "LogSoftmaxBackward0"
 BADDBMM, MAX_POOL_2D = "BaddbmmBackward0", "MaxPool2DWithIndicesBackward0"
+LINEAR, TRILINEAR, GROUPED_MM = "LinearBackward0", "TrilinearBackward0", "GroupedMmBackward0"  # The first on MPS.
+EMBEDDING_BAG, SELECT, UNBIND = "EmbeddingBagBackward0", "SelectBackward0", "UnbindBackward0"
 IN_PLACE_ON_VIEW, AS_STRIDED = "CopySlices", "AsStridedBackward0"
 BATCH_NORM = _named("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm")
 NEGATIVE_LOG_LIKELIHOOD = _named("NllLoss NllLoss2D")
 ELEMENTWISE_LOSS = _named("MseLoss BinaryCrossEntropyWithLogits")
+# Each term reads the elements at one place, or one row. The terms may be added up.
+LOSSES_BY_ELEMENT = ELEMENTWISE_LOSS | _named("BinaryCrossEntropy SmoothL1Loss HuberLoss SoftMarginLoss")
+LOSSES_BY_ROW = _named("MultiMarginLoss MultilabelMarginLoss")
+CTC = _named("CtcLoss CtcLoss:1 CudnnCtcLoss CudnnCtcLoss:1")
+JOINS = _named("Cat Stack")
+MASKS = _named("Softmax SafeSoftmax MaskedFill Where")  # How attention leaves keys out.
 NO_DERIVATIVE = frozenset({"Error", "NotImplemented"})
 
 # The output holds the same elements in the same order.
@@ -59,7 +67,7 @@ LINEAR_PER_ITEM = _named("""
 PER_ITEM = MAX_POOL | LINEAR_PER_ITEM | {CONVOLUTION, GROUP_NORM}
 ATTENTION = _named("""
     ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention
-    ScaledDotProductCudnnAttention
+    ScaledDotProductCudnnAttention ScaledDotProductFusedAttentionOverrideable
 """)
 
 # These move or add up elements. So does every built-in operation that saves no tensor.
@@ -75,12 +83,14 @@ PIECEWISE_AFFINE = MAX_POOL | _named("""
 
 # The inputs that multiply each other. The operation is linear in each one alone, unless `CURVED_IN` names it.
 FACTORS = {
-    **dict.fromkeys(_named("Mul Div Mm Bmm Mv Dot Convolution PreluKernel"), (0, 1)),
+    **dict.fromkeys(_named("Mul Div Mm Bmm Mv Dot Convolution PreluKernel Linear GroupedMm EmbeddingBag"), (0, 1)),
     **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATCH_NORM}, (0, 1)),
     **dict.fromkeys(_named("Addmm Baddbmm Addmv Addcmul"), (1, 2)),
-    "TrilinearBackward0": (0, 1, 2),
+    TRILINEAR: (0, 1, 2),
 }
 CURVED_IN = {DIV: (1,), **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATCH_NORM}, (0,))}
+
+RECURRENCE = "RecurrenceBackward"  # Our own node behind a fused recurrent layer.
 
 # Functions written in Python whose output i is their input i.
 PASS_THROUGH = frozenset({"_DDPSinkBackward", "BackwardHookFunctionBackward", "RuleTapBackward"})

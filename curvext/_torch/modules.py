@@ -16,5 +16,20 @@ def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """Return `list(model.parameters())`, several times sooner, since no names are built."""
+    found: dict[int, nn.Parameter] = {}
+    stack: list[nn.Module | None] = [model]
+    seen: set[nn.Module | None] = {None}
+    while stack:
+        if (module := stack.pop()) not in seen:
+            seen.add(module)
+            for parameter in module._parameters.values():  # type: ignore[union-attr]
+                if parameter is not None:
+                    found[id(parameter)] = parameter
+            stack += reversed(module._modules.values())  # type: ignore[union-attr]
+    return list(found.values())
+
+
 def is_sharded(model: nn.Module) -> bool:
     return any(getattr(part, "_is_fsdp_managed_module", False) for part in model.modules())

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 Node = Any  # Each kind of node is a class of its own, made at run time.
@@ -15,6 +14,7 @@ Node = Any  # Each kind of node is a class of its own, made at run time.
 # (-1 for a constant), and the shape and type of each output. The last two are flat.
 Outline = tuple[type, Any, tuple, tuple]
 
+Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # Of this thread's next node.
 
 
@@ -30,8 +30,10 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
             numbers[node] = len(numbers)
             nodes.append(node)
     for node in nodes:  # This loop is a tenth of a step on a deep model, so it calls nothing of ours.
-        links: tuple = ()
-        for source, output in node.next_functions:
+        kind = node.__class__
+        read_options, hides = _readers.get(kind) or _add_reader(kind)
+        links: tuple = (-1, 0) * node.hidden_slots if hides else ()
+        for source, output in node.next_functions[node.hidden_slots :] if hides else node.next_functions:
             if (number := -1 if source is None else numbers.get(source)) is None:
                 number = numbers[source] = len(numbers)
                 nodes.append(source)
@@ -39,8 +41,7 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
         outputs: tuple = ()
         for metadata in node._input_metadata:
             outputs += *metadata.shape, metadata.dtype
-        read_options = _option_reader(node.__class__)
-        outlines.append((node.__class__, read_options and read_options(node), links, outputs))
+        outlines.append((kind, read_options and read_options(node), links, outputs))
     return nodes, outlines
 
 
@@ -52,14 +53,24 @@ def tensor_names(node_type: type) -> tuple[str, ...]:
 
 @cache
 def _option_names(node_type: type) -> tuple[str, ...]:
+    if own := _own_options(node_type):
+        return own
     names = (name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_"))
     return tuple(name for name in names if name not in tensor_names(node_type))
 
 
-@cache
-def _option_reader(node_type: type) -> Callable | None:
+def _own_options(node_type: type) -> tuple[str, ...]:
+    """A function of ours names its options, and the number of its `hidden_slots`, which a walk does not follow."""
+    return getattr(getattr(node_type, "_forward_cls", None), "saved_options", ())
+
+
+_readers: dict[type, tuple[Callable | None, bool]] = {}
+
+
+def _add_reader(node_type: type) -> tuple[Callable | None, bool]:
     names = _option_names(node_type)
-    return attrgetter(*(f"_saved_{name}" for name in names)) if names else None
+    reader = attrgetter(*(f"_saved_{name}" for name in names)) if names else None
+    return _readers.setdefault(node_type, (reader, bool(_own_options(node_type))))
 
 
 def options_in(outline: Outline) -> dict[str, Any]:
@@ -91,16 +102,13 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def is_written_in_python(node_type: type) -> bool:
-    return issubclass(node_type, BackwardCFunction)
+def output_device(node: Node) -> torch.device:
+    return node._input_metadata[0].device
 
 
-def call_python_node(node: Node, cotangents: Sequence[Tensor]) -> list[Tensor | None]:
-    """Run a hand-written `backward`. It returns one value per argument of `forward`, but has slots for tensors only."""
-    returned = node.apply(*cotangents)
-    per_argument = returned if isinstance(returned, tuple) else (returned,)
-    needed = (gradient for gradient, wanted in zip(per_argument, node.needs_input_grad) if wanted)
-    return [None if source is None else next(needed) for source, _ in node.next_functions]
+def is_built_in(node_type: type) -> bool:
+    """Tell torch's own nodes from those of scripted code, of extensions in C++ and of Python functions."""
+    return getattr(torch._C._functions, node_type.__name__, None) is node_type  # type: ignore[attr-defined]
 
 
 def default_cotangents(roots: Sequence[Tensor | GradientEdge], given: Sequence[Tensor | None]) -> Sequence[Tensor]:

@@ -12,8 +12,15 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def version_of(tensor: Tensor) -> int:
+    """Return a number that each change in place raises, through any view."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def holds_memory_alone(tensor: Tensor) -> bool:
+    """Tell whether no other view, apart from its base, shares the tensor's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2 + (tensor._base is not None)
 
 
 def onednn_is_enabled() -> bool:

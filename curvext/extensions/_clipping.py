@@ -1,30 +1,76 @@
 """The sum of clipped per-sample gradients."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import Gradient
+from curvext._curvature.sources import GRADIENT, SweptGradient
 from curvext._datasets.merging import Merger, Parameters
 from curvext._datasets.sums import Sum
 from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
+from curvext._errors import UnsupportedError
 from curvext._ranks import Group
-from curvext._reductions.statistics import Kept, Norms
+from curvext._reductions.clipping import Kept, WeightedTotal
+from curvext._reductions.statistics import Norms
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
     from curvext._verify.reference import Reference
 
 
+def clipped_sum(run: Run, weigh: Callable[[Tensor], Tensor], drops_zeros: bool = False) -> Reader:
+    """Return the reader of Σₙ wₙ gₙ, where `weigh` gives the weights from the squared norms over all parameters.
+
+    With `drops_zeros`, a sample of weight zero adds nothing even if its gradient is not finite.
+    """
+    run.results_are_joint = True
+    count, norms = len(run.parameters), run.need(GRADIENT, Norms)
+
+    def total_of(read: Reader) -> Tensor:
+        parts = [read(index) for index in range(count)]
+        return torch.stack(
+            [part if part.device == parts[0].device else part.to(parts[0].device) for part in parts]
+        ).sum(0)
+
+    if not _would_undo_checkpoints(run):
+        kept, weights = run.need(GRADIENT, Kept), cache(lambda: weigh(total_of(norms)))
+        return lambda index: kept(index).weighted_total(weights(), drops_zeros)
+    measured = cache(partial(total_of, run.need(SweptGradient(), Norms)))
+    weights = cache(lambda: weigh(measured()))
+    totals = run.need(GRADIENT, WeightedTotal, lambda index: weights(), drops_zeros)
+
+    @cache
+    def confirm() -> None:
+        if (total_of(norms) > 1.05 * measured() + 1e-4 * measured().mean()).any():
+            raise UnsupportedError(
+                "Under checkpointing the norms are measured before the backward pass, and that pass then gave larger "
+                "gradients, so the clipped sum would not keep its bound. Remove the hook that changes gradients."
+            )
+
+    return lambda index: confirm() or totals(index)
+
+
+def _would_undo_checkpoints(run: Run) -> bool:
+    """Tell whether holding all gradients until the norms are known takes more than a checkpointed step does."""
+    if not run.is_checkpointed or run.call.create_graph:
+        return False
+    held = sum(min(run.n * prod(use.edge.shape), 2 * prod(use.op.shape)) for use in run.plan.all_uses())
+    activations = sum(prod(op.shape) for op, _ in run.plan.steps)
+    return held > sum(parameter.numel() for parameter in run.parameters) + activations / 48
+
+
 class ClippedGrad(Extension):
     """`grad_clipped`, `p`: Σₙ gₙ · min(1, max_norm / ‖gₙ‖), with the norm taken over all trainable parameters.
 
-    The per-sample gradients are never stored. gₙ carries the loss's reduction factor, so private
-    training needs `reduction="sum"`: with a mean, each gradient is divided by N before it is clipped.
+    Per-sample gradients are stored only where they are smaller than their factors. gₙ carries the loss's reduction
+    factor: with a mean, each gradient is divided by N before it is clipped. For private training, use
+    `curvext.privacy`.
 
     Args:
         max_norm: The largest norm that one sample may contribute.
@@ -39,16 +85,7 @@ class ClippedGrad(Extension):
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
-        run.results_are_joint = True
-        norms, kept, count = run.need(Gradient(), Norms), run.need(Gradient(), Kept), len(run.parameters)
-
-        @cache
-        def factors() -> Tensor:
-            first = norms(0)
-            squared = sum((norms(index).to(first.device) for index in range(1, count)), first)
-            return (squared / self.max_norm**2).clamp(min=1).rsqrt()
-
-        return lambda index: kept(index).weighted_total(factors())
+        return clipped_sum(run, lambda squared: (squared / self.max_norm**2).clamp(min=1).rsqrt())
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         return _ClippedSum(self, parameters, group)

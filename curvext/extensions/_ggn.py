@@ -100,7 +100,7 @@ class _SquareRoot(GaussNewton):
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
         source, samples = self._root(run), chosen_samples(self.subsampling, run.n)
-        if any(root.has(-1) for root in run.objective.roots):
+        if any(width for (_, sign), width in run.objective.widths(self._draws is None).items() if sign < 0):
             raise UnsupportedError(
                 "The Hessian of the loss is indefinite at these predictions, so the Gauss-Newton matrix has no real "
                 "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
@@ -138,7 +138,7 @@ class SqrtGGNExact(_SquareRoot):
                 return prod(edge.shape[1:])
             ids = run.plan.layout.owners[edge].ids
             owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (prod(edge.shape) // ids.size)
-        return max(int(owned[1:].max(initial=0)), sum(root.width(1) for root in run.objective.roots))
+        return max(int(owned[1:].max(initial=0)), sum(run.objective.widths(exactly=True).values()))
 
 
 class SqrtGGNMC(_SquareRoot):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from curvext._curvature.sources import Gradient
+from curvext._curvature.sources import GRADIENT
 from curvext._datasets.concatenation import Concatenation
 from curvext._datasets.merging import Merger, Parameters
 from curvext._datasets.sums import Sum
@@ -35,7 +35,7 @@ class BatchGrad(Extension):
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
-        stack = run.need(Gradient(), Stack, 1, chosen_samples(self.subsampling, run.n))
+        stack = run.need(GRADIENT, Stack, 1, chosen_samples(self.subsampling, run.n))
         return lambda index: stack(index).squeeze(0)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
@@ -53,7 +53,7 @@ class Statistic(Extension):
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
-        return run.need(Gradient(), self._reduction)
+        return run.need(GRADIENT, self._reduction)
 
 
 class BatchL2Grad(Statistic):

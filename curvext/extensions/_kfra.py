@@ -22,6 +22,6 @@ class KFRA(Extension):
 
     def _request(self, run: Run) -> Reader:
         require_predictions(run.graph, run.plan.cut)
-        descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.scratch)
+        descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.workshop)
         run.before_pass(descent.descend)
         return descent.result

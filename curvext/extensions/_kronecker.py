@@ -1,17 +1,24 @@
 """Kronecker factors of each parameter's block of the Gauss-Newton matrix or the empirical Fisher."""
 
+import inspect
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from curvext._curvature.sources import Gradient, Source
+from curvext._curvature.sources import GRADIENT, Source
 from curvext._datasets.factors import FactorSum
 from curvext._datasets.merging import Merger, Parameters
 from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
+from curvext._errors import InputError
 from curvext._options import positive_integer
 from curvext._ranks import Group
-from curvext._reductions.factors import MAX_DIM, Factors, SharedMoments
+from curvext._record.notes import Call
+from curvext._reductions.factors import Factors, Setting
+from curvext._reductions.input_factor import MAX_DIM, Recipe, SharedMoments
+from curvext._sweep.parameter_set import NONE, ParameterSet
+from curvext._torch.modules import parameter_table
 from curvext.extensions._base import Comparison, Extension, GaussNewton
 
 if TYPE_CHECKING:
@@ -24,25 +31,82 @@ def shared_moments(run: Run) -> SharedMoments:
     return SharedMoments(exposed=run.hook is not None)
 
 
+def _flags(mask: Tensor | str, run: Run) -> Tensor:
+    if isinstance(mask, str):
+        given = [found for call in run.graph.calls for found in _arguments_named(mask, call)]
+        if not given or any(other is not given[0] for other in given):
+            raise InputError(
+                f"The model was given {'several tensors' if given else 'no tensor [N, T]'} as '{mask}'. Name the "
+                "argument that holds the padding mask, or pass that tensor itself as mask."
+            )
+        mask = given[0]
+    if mask.shape[0] != run.n and mask.shape[1] == run.n and run.graph.calls[0].batch_dim == 1:
+        mask = mask.T
+    if len(mask) != run.n:
+        raise InputError(
+            f"mask has shape {list(mask.shape)}, but the batch has {run.n} samples. It must be [N, T]. Over several "
+            'batches, pass the name of the model\'s argument, such as mask="attention_mask".'
+        )
+    return mask != 0
+
+
+def _arguments_named(name: str, call: Call) -> Iterator[Tensor]:
+    for root, arguments in zip(call.roots, call.masks):
+        names = list(inspect.signature(module.forward).parameters) if (module := root()) is not None else []
+        yield from (arguments[key] for key in (name, names.index(name) if name in names else None) if key in arguments)  # type: ignore[index]
+
+
+def biases_of(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each trainable weight that has a trainable bias beside it, named like itself, with that bias."""
+    for table in map(parameter_table, model.modules()):
+        for name, weight in table.items():
+            bias = table.get(name.replace("weight", "bias"))
+            if weight is not None and bias is not None and weight.ndim > bias.ndim == 1 and bias.requires_grad:
+                yield weight, bias
+
+
+def _weights_with_bias(run: Run) -> ParameterSet:
+    joined = {id(weight) for model in run.graph.models for weight, _ in biases_of(model)}
+    return ParameterSet.union(ParameterSet.of(i) for i, p in enumerate(run.parameters) if id(p) in joined)
+
+
 class KroneckerFactors(Extension):
     """Factors of Σ ssᵀ for the columns s of a source."""
 
     _degree = 1  # In a factor on the loss.
     _cheaper = "a smaller max_dim"
 
-    def __init__(self, *, approx: Approximation = "expand", max_dim: int = MAX_DIM) -> None:
+    mask: Tensor | str | None = None
+    pairs = join_bias = False
+
+    def __init__(
+        self,
+        *,
+        approx: Approximation = "expand",
+        max_dim: int = MAX_DIM,
+        mask: Tensor | str | None = None,
+        pairs: bool = False,
+        join_bias: bool = False,
+    ) -> None:
         if approx not in get_args(Approximation):
             raise ValueError(f"approx must be one of {', '.join(map(repr, get_args(Approximation)))}, not {approx!r}.")
         self.approx, self.max_dim = approx, positive_integer("max_dim", max_dim)
+        if not isinstance(mask, str | None) and not (isinstance(mask, Tensor) and mask.ndim == 2):
+            found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+            raise ValueError(f"mask must be a tensor [N, T], or the name of the argument that holds one, not {found}.")
+        self.mask, self.pairs, self.join_bias = mask, pairs, join_bias
 
     def _root(self, run: Run) -> Source:
-        return Gradient()
+        return GRADIENT
 
     def _request(self, run: Run) -> Reader:
         return self._factors_of(self._root(run), run)
 
     def _factors_of(self, source: Source, run: Run) -> Reader:
-        return run.need(source, Factors, self.approx, self.max_dim, run.shared(shared_moments))
+        recipe = Recipe(self.approx, self.max_dim, None if self.mask is None else _flags(self.mask, run))
+        with_bias = run.shared(_weights_with_bias) if self.join_bias else NONE
+        setting = Setting(recipe, run.shared(shared_moments), run.plan.indirect, self.pairs, with_bias)
+        return run.need(source, Factors, setting)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         return FactorSum(self, parameters, group)
@@ -71,6 +135,13 @@ class KFLR(GaussNewton, KroneckerFactors):
             A = Σ aaᵀ/(NT) and B = Σ ssᵀ; `"reduce"` gives A = Σ āāᵀ/N and B = Σ s̄s̄ᵀ; `"backpack"` gives
             A = Σ aaᵀ/N and B = Σ s̄s̄ᵀ.
         max_dim: A longer side is kept as its diagonal, with a warning.
+        mask: `[N, T]`, or the name of the model's argument that holds it. In each layer that sees T positions of a
+            sample, those where it is zero are left out of A and of its count, so that padding changes nothing.
+        pairs: Give two factors also to a weight whose uses do not fit one outer product: tied embeddings, bags, fused
+            experts, and weights in a loss on input derivatives. With l and r the vectors along its rows and columns
+            at each position of each use, they are Σ |r|² llᵀ and Σ |l|² rrᵀ / Σ |l|²|r|².
+        join_bias: Append a one to the inputs of each layer that has a trainable bias. The weight's factors are then
+            those of the weight with the bias as its last input. The bias keeps its own block.
     """
 
     savefield = "kflr"
@@ -83,13 +154,25 @@ class KFAC(GaussNewton, KroneckerFactors):
         mc_samples: The number of columns, drawn from torch's global generator.
         approx: As for `KFLR`.
         max_dim: As for `KFLR`.
+        mask: As for `KFLR`.
+        pairs: As for `KFLR`.
+        join_bias: As for `KFLR`.
     """
 
     savefield = "kfac"
 
-    def __init__(self, mc_samples: int = 1, *, approx: Approximation = "expand", max_dim: int = MAX_DIM) -> None:
+    def __init__(
+        self,
+        mc_samples: int = 1,
+        *,
+        approx: Approximation = "expand",
+        max_dim: int = MAX_DIM,
+        mask: Tensor | str | None = None,
+        pairs: bool = False,
+        join_bias: bool = False,
+    ) -> None:
         self.mc_samples = positive_integer("mc_samples", mc_samples)
-        super().__init__(approx=approx, max_dim=max_dim)
+        super().__init__(approx=approx, max_dim=max_dim, mask=mask, pairs=pairs, join_bias=join_bias)
 
 
 class EmpiricalKFAC(KroneckerFactors):
@@ -101,6 +184,9 @@ class EmpiricalKFAC(KroneckerFactors):
     Args:
         approx: As for `KFLR`.
         max_dim: As for `KFLR`.
+        mask: As for `KFLR`.
+        pairs: As for `KFLR`.
+        join_bias: As for `KFLR`.
     """
 
     savefield, _degree = "kfac_emp", 2

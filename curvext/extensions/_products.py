@@ -44,7 +44,7 @@ class _Product(Extension):
     def _request(self, run: Run) -> Reader:
         run.call.retain_graph = True
         multiply, parameters = self._multiplier(run.objective), run.parameters
-        reached = set(run.graph.leaves.values()) if run.n and run.plan.cut.predictions else set()
+        reached = set(run.plan.leaves.values()) if run.n and run.plan.cut.predictions else set()
         return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)
 
 

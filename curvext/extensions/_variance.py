@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from curvext._curvature.sources import Gradient
+from curvext._curvature.sources import GRADIENT
 from curvext._datasets.merging import Adder, Merger, Parameters
 from curvext._engine.run import Run
 from curvext._ranks import Group, gather, sum_over_ranks
@@ -40,7 +40,7 @@ class _Deviations(Merger):
         if not weight or not run.n:
             self._uncounted += run.n
             return None
-        variance, total = self.extension._request(run), run.need(Gradient(), Total)
+        variance, total = self.extension._request(run), run.need(GRADIENT, Total)
         before, n = self._samples, run.n
         self._samples += n
 

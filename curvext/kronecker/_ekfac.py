@@ -18,7 +18,7 @@ from curvext._forms.indexed import Indexed
 from curvext._forms.outer import Outer
 from curvext._ranks import Group
 from curvext._reductions import tally
-from curvext._reductions.factors import MAX_DIM
+from curvext._reductions.input_factor import MAX_DIM
 from curvext._reductions.statistics import Squares
 from curvext.extensions import KFAC, KFLR
 from curvext.extensions._base import GaussNewton
@@ -102,8 +102,8 @@ class _RotatedSquares(tally.Reduction):
     def __init__(self, owner: tally.Tally, block_of: Callable[[int], EigenBlock]) -> None:
         super().__init__(owner)
         self._block = block_of(id(self.parameter))
-        self._rotated = tally.Tally(self.parameter, self.n, self.scratch)
-        self._squares = self._rotated.need(Squares)
+        self._rotated = tally.Tally(self.parameter, self.workshop, self.index)
+        self._squares = self._rotated.need((Squares, ()))
 
     def shortcut(self, form: Form, place: tally.Place) -> bool:
         self._rotated.add(_rotate(form, self._block), place)

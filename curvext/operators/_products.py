@@ -11,7 +11,9 @@ from curvext._curvature.hessian import Curvature
 from curvext._curvature.jacobian import Jacobian, pull_back
 from curvext._curvature.objective import Objective, require_predictions, seed_columns
 from curvext._engine.hooks import extended
+from curvext._plan.audit import audit
 from curvext._plan.cut import Cut
+from curvext._plan.explanation import warn_of_assumptions
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import make_plan
 from curvext._sweep.second_order import (
@@ -33,7 +35,7 @@ def _evaluate(forward: Callable[[], Tensor], model: nn.Module) -> Tensor:
 
 def _graph_of(loss: Tensor, params: Sequence[Tensor]) -> ModelGraph:
     graph = ModelGraph([loss], params)
-    graph.audit()
+    audit(graph)
     with graph.locating():
         require_twice_differentiable(graph, (op for op in graph.ops if op.reach))
     return graph
@@ -44,6 +46,7 @@ def hessian_product(forward: Callable[[], Tensor], model: nn.Module, params: Seq
     if not (loss := _evaluate(forward, model)).requires_grad:
         return _zero
     graph = _graph_of(loss, params)
+    Cut(graph)  # It refuses a loss that broadcasts predictions against targets.
     slopes = differentiable_gradients(graph, [loss], params, [torch.ones_like(loss)])
     return partial(pull_back, graph, slopes, params)
 
@@ -53,7 +56,7 @@ def ggn_product(forward: Callable[[], Tensor], model: nn.Module, params: Sequenc
     if not (loss := _evaluate(forward, model)).requires_grad:
         return _zero
     graph = _graph_of(loss, params)
-    cut = Cut(graph, graph.outputs, graph.scored)
+    cut = Cut(graph)
     require_predictions(graph, cut)
     jacobian = Jacobian(graph, cut.predictions, params)
     hessian = Curvature(graph, cut.steps, seed_columns(graph.roots, [torch.ones_like(loss)]), cut.predictions)
@@ -66,6 +69,7 @@ def fisher_product(forward: Callable[[], Tensor], model: nn.Module, params: Sequ
         return _zero
     plan = make_plan(graph := _graph_of(loss, params))
     plan.require_common_samples("EmpiricalFisher")
+    warn_of_assumptions(graph, plan)
     with torch.no_grad():
         gradient = Objective(graph, plan, [torch.ones_like(loss)]).gradient() if plan.n else {}
     jacobian = Jacobian(graph, list(gradient), params)

@@ -1,0 +1,72 @@
+"""Sums of per-sample gradients, each with a weight that depends on its norm."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from curvext._forms.base import Dense, Form
+from curvext._kernels.memory import allocate
+from curvext._reductions.tally import Place, Reduction, Tally
+
+
+class Kept(Reduction):
+    """The gradients, for a sum whose weights are known only when all parameters are done.
+
+    They are held as factors or as they are, whichever is smaller.
+    """
+
+    takes_one_column = True
+    form: Form | None = None
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        is_held = isinstance(form, Dense) or (not form.calls_nodes and form.held < form.n * form.size)
+        self.form = form if is_held else None
+        return is_held
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        if self.form is None and samples.stop - samples.start == self.n and not self.scratch.holds(block):
+            self.form = Dense(block)
+            return
+        self.form = self.form or Dense(allocate((1, self.n, *self.shape), block.dtype, block.device))
+        self.form.values[:, samples] = block  # type: ignore[attr-defined]
+
+    def result(self) -> "Kept":
+        return self
+
+    def weighted_total(self, weights: Tensor, drops_zeros: bool = False) -> Tensor:
+        """Return Σₙ wₙ gₙ, and let go of the form."""
+        if self.form is not None:
+            self.value, self.form = weighted_total(self.form, weights, drops_zeros, self), None
+        return super().result()
+
+
+class WeightedTotal(Reduction):
+    """Σₙ wₙ gₙ, for weights that `weigh` can give as soon as this parameter's norms are known."""
+
+    takes_one_column = True
+
+    def __init__(self, tally: Tally, weigh: Callable[[int], Tensor], drops_zeros: bool) -> None:
+        super().__init__(tally)
+        self._weigh, self._drops_zeros = weigh, drops_zeros
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        return True
+
+    def after(self, form: Form) -> None:
+        self.value = weighted_total(form, self._weigh(self.index), self._drops_zeros, self)
+
+
+def weighted_total(form: Form, weights: Tensor, drops_zeros: bool, reduction: Reduction) -> Tensor:
+    """With `drops_zeros`, a sample of weight zero adds nothing even if its gradient is not finite."""
+    if weights.device != form.device:
+        weights = weights.to(form.device)
+    if drops_zeros:
+        form = form.only(weights != 0)
+    # Where positions cancel, only the gradients whose norms were measured are known to keep the bound.
+    if not form.cancels and (total := form.total(weights)) is not None:
+        return total
+    total = reduction.zeros(*form.shape)
+    for _, samples, block in form.blocks(reduction.scratch):
+        total = total + torch.tensordot(weights[samples].to(block.dtype), block[0], 1)
+    return total

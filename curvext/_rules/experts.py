@@ -1,0 +1,24 @@
+"""Fused experts: `grouped_mm` multiplies each run of rows by its own slice of a weight `[experts, in, out]`."""
+
+from torch import Tensor
+
+from curvext._forms.base import Form
+from curvext._forms.outer import Outer
+from curvext._forms.sliced import Sliced
+from curvext._rules.rule import rule
+from curvext._samples.rows import OwnedRows
+from curvext._sweep.ops import LiveOp
+from curvext._sweep.transposes import groups_rows
+from curvext._torch import kinds
+
+
+@rule("experts", [kinds.GROUPED_MM], (1,), row_axes=lambda op, slot: (0,) if groups_rows(op) else None)
+def experts(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
+    ends, inputs = op.saved("offs").tolist(), op.saved("self")
+    parts = {}
+    for expert, (start, end) in enumerate(zip([0, *ends], ends)):
+        if end > start or not expert:
+            own = rows.between(start, end)
+            outputs = own.cotangents(cotangent[:, start:end])
+            parts[expert] = Outer(outputs, own.inputs(inputs[start:end]), own.counts, inputs_first=True)
+    return Sliced(parts, len(ends))
