@@ -1,25 +1,19 @@
 """Small models and plain-autograd references for the tests of the edge rules."""
 
 import gc
+import re
 from contextlib import contextmanager
 from functools import reduce
 
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
-from curvext import UnsupportedError, extend, extensions, extract
+from curvext import UnsupportedError, extend, extensions, extract, register_rule
+from test.problems.base import Net
 
 N = 6
-
-
-@pytest.fixture(autouse=True)
-def seeded_float64():
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    yield
-    torch.set_default_dtype(before)
 
 
 class Apply(nn.Module):
@@ -94,10 +88,10 @@ def assert_grad_batch_is_right(model, losses, **options):
     model.zero_grad()
     with extract(extensions.BatchGrad(), **options):
         losses.sum().backward()
-    torch.testing.assert_close(results(parameters, "grad_batch"), expected)
+    assert_close(results(parameters, "grad_batch"), expected)
     for parameter, gradients in zip(parameters, expected):
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        torch.testing.assert_close(grad, gradients.sum(0))
+        assert_close(grad, gradients.sum(0))
 
 
 def assert_works(model):
@@ -141,3 +135,90 @@ def without_garbage_collector():
 
 def live_tensors():
     return sum(type(item) in (torch.Tensor, nn.Parameter) for item in gc.get_objects())
+
+
+def assert_refused(model, loss, extension, *phrases, **options):
+    with refused(model, *phrases), extract(extension, **options):
+        loss.backward()
+
+
+class Step:
+    """One forward pass of an extended MLP, with what a loop over samples gives for it."""
+
+    def __init__(self, positions=(), model=None):
+        self.model = model or extend(mlp())
+        self.parameters = trainable(self.model)
+        self.x, self.y = batch(*positions)
+        self.gradients = gradients_by_loop(sample_losses(self.model(self.x), self.y), self.parameters)
+        self.totals = [g.sum(0) for g in self.gradients]
+        self.diagonals = ggn_diagonals(self.model(self.x), self.parameters)
+
+    def loss(self):
+        return sample_losses(self.model(self.x), self.y).sum()
+
+    def assert_results(self, factor=1):
+        assert_close(results(self.parameters, "grad_batch"), [factor * g for g in self.gradients])
+        assert_close(results(self.parameters, "diag_ggn_exact"), [factor * d for d in self.diagonals])
+
+    def assert_grad(self, factor=1):
+        assert_close(results(self.parameters, "grad"), [factor * total for total in self.totals])
+
+
+def both_orders(**options):
+    return extract(extensions.BatchGrad(), extensions.DiagGGNExact(), **options)
+
+
+def hook_counts(model):
+    return [(len(part._forward_pre_hooks), len(part._forward_hooks)) for part in model.modules()]
+
+
+def run(model, *chosen):
+    x, y = batch()
+    with extract(*chosen):
+        sample_losses(model(x), y).sum().backward()
+
+
+def fail_once(error):
+    pending = [error]
+
+    def fail(*arguments):
+        if pending:
+            raise pending.pop()
+
+    return fail
+
+
+SEQUENCE_LAYERS = {
+    "LSTM": lambda **option: Net(lambda self, h: self.f(h)[0], f=nn.LSTM(4, 4, **option)),
+    "GRU": lambda **option: Net(lambda self, h: self.f(h)[0], f=nn.GRU(4, 4, **option)),
+    "attention": lambda **option: Net(lambda self, h: self.f(h, h, h)[0], f=nn.MultiheadAttention(4, 2, **option)),
+    "encoder": lambda **option: nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, **option),
+}
+
+
+def table_rows(report):
+    return {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in str(report).splitlines())}
+
+
+class OpaqueLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight)
+        return nn.functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        return gradient @ weight, rows.T @ x.flatten(0, -2), rows.sum(0)
+
+
+def with_rule(rule):
+    """Return a new class of linear layer that is fast only by the given rule."""
+
+    class Custom(nn.Linear):
+        def forward(self, x):
+            return OpaqueLinear.apply(x, self.weight, self.bias)
+
+    assert register_rule(Custom)(rule) is rule
+    return Custom

@@ -14,11 +14,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 both_checks = pytest.mark.parametrize("check", [check_gradient, check_jacobian])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class Tamper(torch.autograd.Function):
     """The identity, whose backward passes the gradient through `change`."""
 

@@ -9,8 +9,6 @@ from docs.demo.__main__ import main
 from docs.demo.measuring import TIMED, examine
 from docs.demo.training import ResidualNet, digits
 
-pytestmark = pytest.mark.filterwarnings("error::curvext.SlowPathWarning")
-
 
 def test_findings_agree_with_a_loop_over_images():
     torch.manual_seed(0)

@@ -30,7 +30,6 @@ def namespace(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.filterwarnings("error::curvext.SlowPathWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page_runs(page, namespace, tmp_path):
     text = page.read_text("utf-8")

@@ -14,20 +14,9 @@ from torch.testing import assert_close
 from curvext import UnsupportedError, extend
 from curvext.extensions import KFLR, EmpiricalKFAC, Variance
 from curvext.optim import KFACPreconditioner
-from test.test_accumulate import mlp, one_batch, problem
+from test.datasets.problems import gradients, mlp, one_batch, plain_gradients, problem
 
-STORED_STATE = Path(__file__).parent / "fixtures" / "preconditioner_state_v1.pt"
-
-
-def gradients(model):
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-
-
-def plain_gradients(model, loss_fn, x, y):
-    model = copy.deepcopy(model)
-    model.zero_grad()
-    loss_fn(model(x), y).backward()
-    return gradients(model)
+STORED_STATE = Path(__file__).parent / "stored" / "preconditioner_state_v1.pt"
 
 
 def dense_solves(factors, gradients, damping):

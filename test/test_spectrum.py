@@ -26,11 +26,6 @@ SPECTRA = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def rotated(eigenvalues):
     basis = torch.linalg.qr(torch.randn(len(eigenvalues), len(eigenvalues), dtype=eigenvalues.dtype)).Q
     return basis * eigenvalues @ basis.T

@@ -12,11 +12,6 @@ from curvext.kronecker import Kronecker
 from curvext.kronecker._algebra import EigenBlock
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
 

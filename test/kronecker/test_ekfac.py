@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from curvext import accumulate
 from curvext.extensions import KFLR
 from curvext.kronecker import Kronecker, ekfac
-from test.test_accumulate import cut, labels, problem, token_loss
+from test.datasets.problems import cut, labels, problem, token_loss
 
 
 def tied():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from test.distributed_cases import CASES
+from test.datasets.distributed_cases import CASES
 
 TORCHRUN = "torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
 
@@ -22,11 +22,11 @@ def launch(tmp_path_factory):
         *TORCHRUN.split(),
         "--local-addr=127.0.0.1",
         "-m",
-        "test.distributed_cases",
+        "test.datasets.distributed_cases",
         folder,
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    finished = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    finished = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     return [json.loads(file.read_text()) for file in folder.glob("*.json")], finished.stderr[-3000:]
 
 

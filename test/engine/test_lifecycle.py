@@ -14,11 +14,24 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
-from curvext import disable, extend, extract, unextend
+from curvext import (
+    disable,
+    extend,
+    extract,
+    unextend,
+)
 from curvext.checks import check_gradient, check_jacobian
-from curvext.extensions import GGNMP, HMP, KFAC, PCHMP, BatchGrad, BatchL2Grad, DiagGGNExact, DiagHessian, Variance
+from curvext.extensions import (
+    GGNMP,
+    HMP,
+    KFAC,
+    PCHMP,
+    BatchGrad,
+    BatchL2Grad,
+    DiagGGNExact,
+    Variance,
+)
 from test.problems.base import Net
 from test.support import (
     Apply,
@@ -30,26 +43,17 @@ from test.support import (
     every_extension,
     ggn_diagonals,
     gradients_by_loop,
+    hook_counts,
     mlp,
     name_of,
     results,
+    run,
     sample_losses,
-    seeded_float64,  # noqa: F401
     trainable,
     without_garbage_collector,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::curvext.SlowPathWarning")
-
-
-def hook_counts(model):
-    return [(len(part._forward_pre_hooks), len(part._forward_hooks)) for part in model.modules()]
-
-
-def run(model, *extensions):
-    x, y = batch()
-    with extract(*extensions):
-        sample_losses(model(x), y).sum().backward()
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def test_extend_is_in_place_and_idempotent():
@@ -109,7 +113,7 @@ def test_a_copy_is_extended_on_its_own_and_has_no_products(duplicate):
 
 def test_a_model_stored_by_version_0_1_loads_and_works():
     """The file holds `extend(mlp(), batch_dim=1)`. It stands for what users have stored, so never regenerate it."""
-    model = torch.load(Path(__file__).parent / "stored" / "extended_mlp_0.1.pt", weights_only=False)
+    model = torch.load(Path(__file__).parents[1] / "stored" / "extended_mlp_0.1.pt", weights_only=False)
     x, y = batch(2)
     assert_grad_batch_is_right(model, sample_losses(model(x.transpose(0, 1)).transpose(0, 1), y))
     assert hook_counts(unextend(model)) == hook_counts(mlp())
@@ -257,31 +261,6 @@ def test_channels_last():
     x = torch.randn(N, 2, 4, 4).to(memory_format=torch.channels_last)
     assert_grad_batch_is_right(model, model(x).sin().sum((1, 2, 3)))
     assert all(p.grad.stride() == p.stride() for p in model.parameters())
-
-
-def checkpointed(module):
-    return Net(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=module)
-
-
-@pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact(), KFAC(), DiagHessian(), GGNMP()], ids=name_of)
-@pytest.mark.parametrize("nested", [False, True])
-def test_checkpointing_with_dropout_changes_no_result(nested, extension):
-    net, (x, y), found = mlp(nn.Sequential(nn.Linear(5, 5), nn.Dropout(0.3), nn.Tanh())), batch(2), []
-    wrapped = checkpointed(nn.Sequential(net[0], checkpointed(net[1]), net[2]) if nested else net)
-    for model in (copy.deepcopy(net), wrapped):
-        torch.manual_seed(1)
-        with extract(extension):
-            sample_losses(extend(model)(x), y).sum().backward()
-        found.append([(p.grad, as_tensor(p, extension)) for p in model.parameters()])
-    assert_close(*found)
-
-
-@pytest.mark.parametrize(("extension", "passes"), [(BatchGrad, 1), (KFAC, 2)])
-def test_a_checkpoint_is_recomputed_once_for_each_pass(extension, passes):
-    calls = []
-    model = extend(checkpointed(mlp(Apply(lambda h: calls.append(None) or h.tanh()))))
-    run(model, extension())
-    assert len(calls) == 1 + passes
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -1,6 +1,7 @@
+"""BackPACK's matrix-free products against dense matrices."""
+
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,8 +16,6 @@ from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_fro
 from curvext.hessianfree.hvp import hessian_vector_product
 from curvext.hessianfree.lop import L_op
 from curvext.hessianfree.rop import R_op
-from curvext.utils.convert_parameters import vector_to_parameter_list
-from curvext.utils.kroneckers import kfacs_to_mat
 
 
 def flat(tensors):
@@ -140,36 +139,11 @@ def test_graph_can_be_freed(product):
         (lambda n: R_op(n.output, n.v, n.v), "does not require grad"),
         (lambda n: L_op(n.output, [], n.output), "nothing to differentiate by"),
         (lambda n: ggn_vector_product(n.loss, n.output + 0, n.model, n.v), "not computed from this output"),
-        (lambda n: vector_to_parameter_list(torch.ones(40), n.params), "40 entries, but the parameters have 33"),
-        (lambda n: kfacs_to_mat([]), "one or more factors"),
-        (lambda n: kfacs_to_mat([torch.ones(2, 2, 2)]), "a matrix or a diagonal"),
     ],
 )
 def test_bad_values(net, call, message):
     with pytest.raises(ValueError, match=message):
         call(net)
-
-
-def test_bad_types():
-    with pytest.raises(TypeError, match="must be a tensor"):
-        vector_to_parameter_list(np.ones(2), [torch.ones(2)])
-    with pytest.raises(TypeError, match="list of factors"):
-        kfacs_to_mat(torch.eye(2))
-
-
-def test_kfacs_to_mat():
-    torch.manual_seed(0)
-    a, b, diagonal = torch.randn(2, 3), torch.randn(4, 2).T, torch.randn(3)
-    assert_close(kfacs_to_mat([a, b, diagonal]).numpy(), np.kron(np.kron(a, b), np.diag(diagonal)))
-    assert_close(kfacs_to_mat([b]), b)
-
-
-def test_vector_to_parameter_list_gives_views():
-    vector = torch.arange(7.0)
-    parts = vector_to_parameter_list(vector, iter([torch.empty(2, 3), torch.empty(())]))
-    vector += 1
-    assert type(parts) is list
-    assert [part.tolist() for part in parts] == [[[1, 2, 3], [4, 5, 6]], 7]
 
 
 def test_products_inside_extract_leave_its_results_alone():

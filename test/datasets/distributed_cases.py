@@ -20,8 +20,7 @@ from curvext import extensions as ext
 from curvext.kronecker import ekfac
 from curvext.operators import GGN, EmpiricalFisher, Hessian
 from curvext.optim import KFACPreconditioner
-from test.test_accumulate import cut, exact_extensions, gram, one_batch, problem
-from test.test_optim import gradients, plain_gradients
+from test.datasets.problems import cut, exact_extensions, gradients, gram, one_batch, plain_gradients, problem
 
 
 def part(x, y, rank, border=4):

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from curvext import UnsupportedError
 from curvext._data import Data
+from test.datasets.problems import cut
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
 CUTS = {"uneven": [5, 2, 4, 1], "ignored first": [1, 6, 5], "single samples": [1] * 12}
@@ -45,10 +46,6 @@ def each(out, y):
 
 def decay(model):
     return 1e-7 * sum(param.square().sum() for param in model.parameters())
-
-
-def cut(x, y, sizes):
-    return list(zip(x.split(sizes), y.split(sizes)))
 
 
 def gradient(loss, model):
