@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("test.reference", "test.support", "test.trial")
+pytest.register_assert_rewrite("test.reference", "test.sides", "test.support", "test.trial")

@@ -15,8 +15,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.parametrizations import _WeightNorm
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+from test.sides import Product, Sides, paired_uses
 
 
 def gradient(value, tensors, **options):
@@ -29,6 +28,21 @@ def gradient(value, tensors, **options):
 
 def jacobian(vector, tensors):
     return torch.stack([gradient(entry, tensors) for entry in vector]).double()
+
+
+def jacobians(vector, edges, shapes):
+    """Return `[len(vector), *shape]` for each tensor or edge of the graph."""
+    rows = [torch.autograd.grad(entry, edges, retain_graph=True, allow_unused=True) for entry in vector]
+    return [
+        torch.stack([torch.zeros(shape) if part is None else part for part in column]).double()
+        for column, shape in zip(zip(*rows), shapes)
+    ]
+
+
+def layer_jacobian(output, tensor):
+    """Return `[outputs, entries]` in one batched pass, which not every model would allow."""
+    units = torch.eye(output.numel(), dtype=output.dtype).view(-1, *output.shape)
+    return torch.autograd.grad(output, tensor, units, retain_graph=True, is_grads_batched=True)[0].flatten(1)
 
 
 class Call(NamedTuple):
@@ -44,10 +58,11 @@ class Reference:
         self.n, self.model, self.parameters = problem.n, problem.model, problem.parameters
         self.calls = []
         with ExitStack() as stack, sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
+            stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))  # Its LSTM hides the products.
             for layer in problem.model.modules():
                 if isinstance(layer, _WeightNorm):  # Its fused operation has a wrong one.
                     layer.forward = lambda g, v, dim=layer.dim: g * v / torch.norm_except_dim(v, 2, dim)
-                if type(layer).__module__.startswith("torch.") or has_textbook_factors(layer):
+                if isinstance(problem.model, nn.Sequential):
                     stack.enter_context(layer.register_forward_hook(self._record))
             self.predictions, self.loss = problem.forward()
 
@@ -56,7 +71,8 @@ class Reference:
         owners = torch.cat([rows.repeat_interleave(f.numel() // len(rows)) for f in self.predictions])
         self.owns = F.one_hot(owners, self.n).T.double()
         self.g, self.H = self._loss_derivatives(problem)
-        self.J = jacobian(self.f, list(self.parameters.values()))
+        self.uses = paired_uses(self.f.grad_fn, self.parameters)
+        self.J, self._by_output = self._model_derivatives()
         assert not self.H[owners[:, None] != owners].any(), "The loss does not separate over the stated owners."
 
     def _record(self, layer, inputs, output):
@@ -75,6 +91,13 @@ class Reference:
             loss = problem.loss_of_predictions(*predictions)
         g = gradient(loss, predictions, create_graph=True)
         return g.detach().double(), jacobian(g, predictions)
+
+    def _model_derivatives(self):
+        """Return J, and the Jacobian of the predictions by the output of each use."""
+        parameters, uses = list(self.parameters.values()), [use for uses in self.uses.values() for use in uses]
+        found = jacobians(self.f, parameters + [use.output for use in uses], [x.shape for x in parameters + uses])
+        J = torch.cat([part.reshape(len(part), -1) for part in found[: len(parameters)]], 1)
+        return J, dict(zip(uses, found[len(parameters) :]))
 
     def split(self, flat):
         """Turn `[..., all entries]` into `[..., *p]` for each parameter."""
@@ -105,8 +128,11 @@ class Reference:
     def ggn(self, sample):
         return self.J.T @ (self.owns[sample, :, None] * self.H) @ self.J
 
+    def block(self, name, middle):
+        return self.jacobians[name].T @ middle @ self.jacobians[name]
+
     def blocks(self, middle):
-        return {name: J.T @ middle @ J for name, J in self.jacobians.items()}
+        return {name: self.block(name, middle) for name in self.parameters}
 
     @cached_property
     def probes(self):
@@ -135,13 +161,27 @@ class Reference:
 
     @cached_property
     def sides(self):
-        """The inputs and output Jacobians of each weight that nothing but its own layer reads."""
-        calls = defaultdict(list)
-        for call in self.calls:
-            if has_textbook_factors(call.layer) and call.output.requires_grad and call.output.numel():
-                calls[id(call.layer.weight)].append(call)
-        found = {name: Sides(self, calls[id(p)]) for name, p in self.parameters.items() if id(p) in calls}
-        return {name: sides for name, sides in found.items() if sides.explain(self.jacobians[name])}
+        """The rows of each weight that has a pair of factors and that the loss reaches."""
+        found = {}
+        for name, uses in self.uses.items():
+            if uses:
+                found[name], J = Sides(uses, [self._by_output[use] for use in uses], self.owns), self.jacobians[name]
+                error = (found[name].jacobian() - J).norm()
+                assert error <= 1e-5 * self.J.norm(), f"The outer products of {name} do not add up to its Jacobian."
+        return found
+
+    def factors(self, name, middle, approx, as_block=False):
+        """Return a parameter's pair of Kronecker factors, or else its exact block alone.
+
+        `as_block` counts only for a tensor that a product regroups into a matrix, which may have either.
+        """
+        if as_block and self.parameters[name].ndim > 2 and Product in map(type, self.uses.get(name, ())):
+            return [self.block(name, middle)]
+        if name in self.sides:
+            return self.sides[name].factors(middle, approx)
+        if name in self.uses:
+            return [self.J.new_zeros(side, side) for side in self.parameters[name].flatten(1).shape]
+        return [self.block(name, middle)]
 
     @cached_property
     def chain(self):
@@ -150,7 +190,7 @@ class Reference:
         for layer in (call.layer for call in self.calls):
             y, J = layer(x.clone()), None
             if links:
-                J = jacobian(layer(x.requires_grad_().clone()).view_as(y).reshape(self.n, -1).sum(0), [x])
+                J = layer_jacobian(layer(x.requires_grad_().clone()).reshape(self.n, -1).sum(0), x)
                 J = J.unflatten(1, (self.n, -1)).transpose(0, 1)
             links.append((layer, x.detach(), J))
             x = y.detach()
@@ -165,10 +205,10 @@ class Reference:
             y, middle = layer(x.clone()), torch.block_diag(*[G / self.n] * self.n)
             for p in (p for p in layer.parameters() if p.requires_grad):
                 if (name := names[id(p)]) in self.sides:
-                    identity = torch.eye(y.numel(), dtype=y.dtype).view(-1, *y.shape)
-                    factors[name] = self.sides[name].factors(middle, "expand", cotangent_rows(layer, x, identity))
+                    identity = torch.eye(y.numel(), dtype=y.dtype).view(-1, *self.uses[name][0].shape)
+                    factors[name] = self.sides[name].factors(middle, "expand", [identity])
                 else:
-                    by_parameter = jacobian(y.flatten(), [p])
+                    by_parameter = layer_jacobian(y, p)
                     factors[name] = [by_parameter.T @ middle @ by_parameter]
             G = G if J is None else (J.mT @ G @ J).mean(0)
         return factors
@@ -187,97 +227,3 @@ class Reference:
                     ).items():
                         blocks[name] = blocks[name] + J.flatten(1).T @ (bend[:, None] * J.flatten(1))
         return blocks
-
-
-def stores_input_first(layer):
-    return isinstance(layer, (nn.Embedding, *TRANSPOSED)) or type(layer).__name__ in ("InputFirst", "Conv1D")
-
-
-def has_textbook_factors(layer):
-    return isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or stores_input_first(layer)
-
-
-def pixels(maps, groups=1):
-    """Turn `[B, C, *size]` into `[B · pixels, groups, C / groups]`."""
-    return maps.movedim(1, -1).reshape(-1, groups, maps.shape[1] // groups)
-
-
-def patch_reader(layer):
-    """Return the kernel whose output channels are the entries of each group's patch."""
-    identity = torch.eye(layer.weight[0].numel(), dtype=torch.float64)
-    return identity.repeat(layer.groups, 1).view(-1, *layer.weight.shape[1:])
-
-
-def input_rows(layer, x):
-    """Return the inputs a, `[positions, groups, width]`."""
-    if isinstance(layer, nn.Embedding):
-        read = torch.arange(layer.num_embeddings) != (-1 if layer.padding_idx is None else layer.padding_idx)
-        return (F.one_hot(x.long().flatten(), layer.num_embeddings) * read).double()[:, None]
-    if isinstance(layer, CONVOLUTIONS):
-        images = x.reshape(-1, *x.shape[1 - layer.weight.ndim :]).double()
-        return pixels(layer._conv_forward(images, patch_reader(layer), None), layer.groups)
-    return pixels(x.double()) if isinstance(layer, TRANSPOSED) else x.double().reshape(-1, 1, x.shape[-1])
-
-
-def cotangent_rows(layer, x, J):
-    """Turn `[F, *output]` into the cotangents s, `[F, positions, groups, width]`."""
-    if isinstance(layer, CONVOLUTIONS):
-        return pixels(J.reshape(-1, *J.shape[1 - layer.weight.ndim :])).unflatten(0, (len(J), -1))
-    if isinstance(layer, TRANSPOSED):
-        convolve = getattr(F, f"conv{x.ndim - 2}d")
-        options = layer.stride, layer.padding, layer.dilation, layer.groups
-        patches = convolve(J.flatten(0, 1), patch_reader(layer), None, *options)[..., *map(slice, x.shape[2:])]
-        return pixels(patches, layer.groups).unflatten(0, (len(J), -1))
-    if isinstance(layer, nn.Embedding):
-        J = J * input_rows(layer, x).sum((1, 2)).view(*x.shape, 1)  # A padding token reads no row.
-    return J.reshape(len(J), -1, 1, J.shape[-1])
-
-
-class Sides:
-    """The two sides of a weight's outer products, over all calls of its layer."""
-
-    def __init__(self, reference, calls):
-        self.n, self.input_first = reference.n, stores_input_first(calls[0].layer)
-        self.is_table = isinstance(calls[0].layer, nn.Embedding)
-        self.is_uniform = len({type(call.layer) for call in calls}) == 1
-        if self.is_uniform:
-            a = [input_rows(layer, x) for layer, x, _ in calls]
-            s = [cotangent_rows(layer, x, jacobian(reference.f, [y]).view(-1, *y.shape)) for layer, x, y in calls]
-            self.a, self.s = torch.cat(a), torch.cat(s, 1)
-            self.members = torch.cat([self._members(reference.owns, part) for part in s], 1)
-
-    def _members(self, owns, s):
-        """Tell which samples each position serves, `[N, positions]`. A position that nobody reads gives no clue."""
-        seen = (owns @ s.abs().sum((2, 3)) > 0).double()
-        if s.shape[1] % self.n == 0:
-            sample_major = torch.eye(self.n, dtype=torch.float64).repeat_interleave(s.shape[1] // self.n, 1)
-            if (seen <= sample_major).all():
-                return sample_major
-        return seen
-
-    def explain(self, J):
-        """Tell whether these outer products add up to the weight's whole Jacobian."""
-        if not self.is_uniform:
-            return False
-        a = self.a.expand(len(self.s), -1, -1, -1)
-        left, right = (a, self.s) if self.input_first else (self.s, a)
-        total = torch.einsum("frgi,frgj->fgij", left.flatten(2).unflatten(2, (right.shape[2], -1)), right)
-        return bool(J.any()) and torch.allclose(total.flatten(1), J, rtol=1e-4, atol=1e-5 * float(J.abs().max()))
-
-    @property
-    def is_shared(self):
-        return bool((self.members.sum(0) > 1).any())
-
-    @property
-    def has_known_means(self):
-        """Whether each position has one known sample, and all samples have equally many."""
-        return bool((self.members.sum(0) == 1).all()) and len(self.members.sum(1).unique()) == 1
-
-    def factors(self, middle, approx, s=None):
-        s = self.s if s is None else s
-        s = s if approx == "expand" else s.sum(1, keepdim=True)
-        B = torch.einsum("frgi,frgj->ij", s, torch.tensordot(middle, s, 1)) / s.shape[2]
-        a = torch.tensordot(self.members, self.a, 1) * self.n / len(self.a) if approx == "reduce" else self.a
-        A = torch.einsum("rgi,rgj->ij", a, a) / a.shape[1] / (len(a) if approx == "expand" else self.n)
-        A = A.diagonal() if self.is_table else A
-        return [A, B] if self.input_first else [B, A]

@@ -81,25 +81,16 @@ class Trial:
         self.compare(self.result(extensions.DiagGGNExact()), self.reference.split(self.reference.ggn_diagonals.sum(0)))
 
     def check_factors(self, found, middle, approx="expand", max_dim=16384, tolerance=None):
-        """Compare with the textbook's factors where it has some, and with the exact block where one is given."""
-        blocks, got, expected = self.reference.blocks(middle), {}, {}
-        for name, factors in found.items():
-            sides, block = self.reference.sides.get(name), blocks[name]
-            assert dense(factors).shape == block.shape and dense(factors).isfinite().all(), name
-            if sides and not sides.is_shared:
-                wanted = sides.factors(middle, approx)
-                assert len(factors) == 2, name
-                if approx == "reduce" and not sides.has_known_means:
-                    wanted[not sides.input_first] = factors[not sides.input_first]
-            elif len(factors) == 1 or self.parameters[name].ndim < 2:
-                wanted = [block]
-            else:
-                assert dense(factors).any() or block.norm() < 1e-7, name
-                continue
-            for i, (factor, value) in enumerate(zip(factors, wanted, strict=True)):
-                got[name, i] = factor
-                expected[name, i] = value.diagonal() if value.ndim == 2 and len(value) > max_dim else value
-        self.compare(got, expected, tolerance)
+        expected = {name: self.reference.factors(name, middle, approx, len(found[name]) == 1) for name in found}
+        for factors in expected.values():
+            factors[:] = [f.diagonal() if f.ndim == 2 and len(f) > max_dim else f for f in factors]
+        self.compare_factors(found, expected, tolerance)
+
+    def compare_factors(self, found, expected, tolerance=None):
+        """Compare each factor on its own. A pair in place of a block fails, and so does the reverse."""
+        found, expected = ({(k, i): f for k in each for i, f in enumerate(each[k])} for each in (found, expected))
+        assert set(found) == set(expected), "Some parameters have the wrong number of factors."
+        self.compare(found, expected, tolerance)
 
     def check_kronecker(self, approx):
         exact, empirical = self.results(extensions.KFLR(approx=approx), extensions.EmpiricalKFAC(approx=approx))
@@ -107,5 +98,4 @@ class Trial:
         self.check_factors(empirical, self.reference.empirical, approx)
 
     def check_kfra(self):
-        found, expected = self.result(extensions.KFRA()), self.reference.kfra_factors()
-        self.compare({name: dense(f) for name, f in found.items()}, {name: dense(f) for name, f in expected.items()})
+        self.compare_factors(self.result(extensions.KFRA()), self.reference.kfra_factors())

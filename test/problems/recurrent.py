@@ -40,7 +40,7 @@ def gru_without_bias():
 
 @problem
 def relu_rnn_with_dropout():
-    return last_output(nn.RNN(2, 3, 2, nonlinearity="relu", dropout=0.3, batch_first=True))
+    return last_output(nn.RNN(2, 4, 2, nonlinearity="relu", dropout=0.3, batch_first=True))
 
 
 @problem

@@ -33,9 +33,10 @@ approximations = st.sampled_from(["expand", "reduce", "backpack"])
 def projected(trunk, x):
     """Classify by a fixed random projection, which keeps the head out of the way."""
     with torch.no_grad():
-        width = trunk(x)[0].numel()
+        hidden = trunk(x)
+    width, size = hidden[0].numel(), max(float(hidden.abs().max()), 1)  # A saturated tanh has no digits in float32.
     projection = torch.randn(width, 3) / width**0.5
-    model = Net(lambda m, x: m.trunk(x).flatten(1).tanh() @ m.projection, trunk=trunk)
+    model = Net(lambda m, x: (m.trunk(x).flatten(1) / size).tanh() @ m.projection, trunk=trunk)
     model.register_buffer("projection", projection)
     return classify(model, x, n=len(x))
 
