@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from test.problems import PROBLEMS
 from test.support import Step
+from test.trial import trial_of
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +19,12 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(before)
+
+
+@pytest.fixture(params=PROBLEMS)
+def trial(request):
+    """Each problem beside its reference, which is built once."""
+    return trial_of(request.param)
 
 
 @pytest.fixture(params=[(), (2,)], ids=["vectors", "sequences"])

@@ -2,14 +2,14 @@
 
 import warnings
 from contextlib import nullcontext
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvext import SlowPathWarning, extend, extensions, extract
-from test.problems import build
+from test.problems import PROBLEMS, build
 from test.reference import Reference
 
 SECOND_ORDER = (extensions.DiagHessian, extensions.BatchDiagHessian, extensions.HMP, extensions.PCHMP)
@@ -30,6 +30,15 @@ def dense(factors):
     return reduce(torch.kron, [f.diag() if f.ndim == 1 else f.contiguous() for f in factors])
 
 
+def each_factor(lists):
+    return {(name, i): factor for name, factors in lists.items() for i, factor in enumerate(factors)}
+
+
+def join(root):
+    """Turn `[V, N, *p]` for each parameter into `[V, N, all entries]`."""
+    return torch.cat([part.reshape(*part.shape[:2], -1) for part in root.values()], 2).double()
+
+
 class Trial:
     def __init__(self, make, seed=0, float32=False):
         self.reference, self.problem = Reference(build(make, seed)), build(make, seed)
@@ -39,7 +48,7 @@ class Trial:
         extend(self.problem.model, batch_dim=self.problem.batch_dim)
         if isinstance(self.problem.criterion, nn.Module):
             extend(self.problem.criterion)
-        self.parameters = self.problem.parameters
+        self.parameters, self.subset = self.problem.parameters, [self.problem.n - 1, 0, self.problem.n - 1]
 
     def results(self, *wanted, **options):
         """Run one pass, check `.grad`, and take each extension's results off the parameters."""
@@ -80,17 +89,17 @@ class Trial:
     def check_ggn_diagonal(self):
         self.compare(self.result(extensions.DiagGGNExact()), self.reference.split(self.reference.ggn_diagonals.sum(0)))
 
-    def check_factors(self, found, middle, approx="expand", max_dim=16384, tolerance=None):
+    def check_factors(self, found, middle, approx="expand", max_dim=16384):
         expected = {name: self.reference.factors(name, middle, approx, len(found[name]) == 1) for name in found}
         for factors in expected.values():
             factors[:] = [f.diagonal() if f.ndim == 2 and len(f) > max_dim else f for f in factors]
-        self.compare_factors(found, expected, tolerance)
+        self.compare_factors(found, expected)
 
-    def compare_factors(self, found, expected, tolerance=None):
+    def compare_factors(self, found, expected):
         """Compare each factor on its own. A pair in place of a block fails, and so does the reverse."""
-        found, expected = ({(k, i): f for k in each for i, f in enumerate(each[k])} for each in (found, expected))
+        found, expected = each_factor(found), each_factor(expected)
         assert set(found) == set(expected), "Some parameters have the wrong number of factors."
-        self.compare(found, expected, tolerance)
+        self.compare(found, expected)
 
     def check_kronecker(self, approx):
         exact, empirical = self.results(extensions.KFLR(approx=approx), extensions.EmpiricalKFAC(approx=approx))
@@ -99,3 +108,8 @@ class Trial:
 
     def check_kfra(self):
         self.compare_factors(self.result(extensions.KFRA()), self.reference.kfra_factors())
+
+
+@cache
+def trial_of(name):
+    return Trial(PROBLEMS[name])

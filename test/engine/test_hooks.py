@@ -17,10 +17,12 @@ from curvext.extensions import (
     KFLR,
     BatchDiagGGNExact,
     BatchGrad,
+    BatchL2Grad,
     ClippedGrad,
     DiagGGNExact,
     DiagHessian,
     SqrtGGNExact,
+    SumGradSquared,
     Variance,
 )
 from test.problems.base import Net
@@ -37,6 +39,7 @@ from test.support import (
     sample_losses,
     trainable,
 )
+from test.trial import FIRST_ORDER, trial_of
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error")]
 
@@ -179,3 +182,18 @@ def test_extension_hook_waits_for_every_use_of_a_tied_weight():
 
     assert_grad_batch_is_right(model, sample_losses(model(x), y), extension_hook=hook)
     assert_close(seen, [model[0].weight.grad_batch] * 2)
+
+
+@pytest.mark.parametrize("name", ["deep_mlp", "conv2d_pooled", "layer_called_three_times", "tied_embedding_and_head"])
+@pytest.mark.parametrize("kind", [BatchL2Grad, SumGradSquared])
+def test_a_hook_reduces_each_per_sample_gradient(name, kind):
+    trial, seen = trial_of(name), set()
+
+    def reduce_in_place(module):
+        for p in set(module.parameters(recurse=False)) - seen:
+            p.grad_batch = FIRST_ORDER[kind](p.grad_batch)
+            seen.add(p)
+
+    (found,) = trial.results(BatchGrad(), extension_hook=reduce_in_place)
+    gradients = trial.reference.split(trial.reference.gradients)
+    trial.compare(found, {name: FIRST_ORDER[kind](g) for name, g in gradients.items()})

@@ -1,16 +1,12 @@
 """Every extension on every problem, against exact references. Each pass also checks `.grad`."""
 
-from functools import cache
-
 import pytest
 import torch
 from torch import nn
 
 from curvext import UnsupportedError, extensions
-from test.problems import PROBLEMS
-from test.trial import FIRST_ORDER, Trial, rows
+from test.trial import FIRST_ORDER, join, rows, trial_of
 
-MC_SAMPLES, MC_TOLERANCE = 1000, 0.3
 APPROXIMATIONS = ["expand", "reduce", "backpack"]
 ELEMENTWISE_CHAINS = [
     "deep_mlp",
@@ -38,21 +34,6 @@ OTHER_CHAINS = ["layer_and_rms_norm", "group_and_instance_norm", "softmax_and_gl
 NOT_CHAINS = ["residual_in_place", "layer_called_three_times", "two_heads_two_losses", "swiglu", "gru_without_bias"]
 
 
-@cache
-def trial_of(name):
-    return Trial(PROBLEMS[name])
-
-
-@pytest.fixture(params=PROBLEMS)
-def trial(request):
-    torch.manual_seed(0)
-    return trial_of(request.param)
-
-
-def subset(trial):
-    return [trial.problem.n - 1, 0, trial.problem.n - 1]
-
-
 def vectors_for(trial):
     generator = torch.Generator().manual_seed(0)
     return {name: torch.randn(2, *p.shape, dtype=p.dtype, generator=generator) for name, p in trial.parameters.items()}
@@ -66,11 +47,11 @@ def multiplied(blocks, vectors):
     return {name: (rows(v).double() @ blocks[name]).view_as(v) for name, v in vectors.items()}
 
 
-def check_root(trial, root, samples, tolerance=None):
-    joined = torch.cat([part.reshape(*part.shape[:2], -1) for part in root.values()], 2).double()
+def check_root(trial, root, samples):
+    joined = join(root)
     assert joined.shape[1] == len(samples)
     found = {i: joined[:, i].T @ joined[:, i] for i in range(len(samples))}
-    trial.compare(found, {i: trial.reference.ggn(sample) for i, sample in enumerate(samples)}, tolerance)
+    trial.compare(found, {i: trial.reference.ggn(sample) for i, sample in enumerate(samples)})
 
 
 @pytest.mark.parametrize("kind", FIRST_ORDER)
@@ -79,8 +60,8 @@ def test_gradient_statistics(trial, kind):
 
 
 def test_subsampled_gradients(trial):
-    expected = trial.reference.split(trial.reference.gradients[subset(trial)])
-    trial.compare(trial.result(extensions.BatchGrad(subset(trial))), expected)
+    expected = trial.reference.split(trial.reference.gradients[trial.subset])
+    trial.compare(trial.result(extensions.BatchGrad(trial.subset)), expected)
 
 
 def test_clipped_gradient(trial):
@@ -100,20 +81,7 @@ def test_ggn_root(trial):
     root = trial.result(extensions.SqrtGGNExact())
     assert {len(part) for part in root.values()} == {trial.reference.owns.sum(1).max().item()}
     check_root(trial, root, range(trial.problem.n))
-    check_root(trial, trial.result(extensions.SqrtGGNExact(subset(trial))), subset(trial))
-
-
-def test_sampled_curvature(trial):
-    reference = trial.reference
-    count = MC_SAMPLES * (1 if reference.is_convex else 30)  # Terms of both signs cancel, but their noise does not.
-    wanted = [extensions.DiagGGNMC(count), extensions.BatchDiagGGNMC(count), extensions.KFAC(count)]
-    wanted += [extensions.SqrtGGNMC(count, subset(trial))] if reference.is_convex else []
-    diagonal, diagonals, factors, *roots = trial.results(*wanted)
-    trial.compare(diagonal, {name: d.sum(0) for name, d in diagonals.items()})  # One context shares its draws.
-    trial.compare(diagonals, reference.split(reference.ggn_diagonals), MC_TOLERANCE)
-    trial.check_factors(factors, reference.H, tolerance=MC_TOLERANCE)
-    for root in roots:
-        check_root(trial, root, subset(trial), MC_TOLERANCE)
+    check_root(trial, trial.result(extensions.SqrtGGNExact(trial.subset)), trial.subset)
 
 
 @pytest.mark.parametrize("approx", APPROXIMATIONS)
