@@ -4,6 +4,7 @@ import gc
 import re
 from contextlib import contextmanager
 from functools import reduce
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,6 +167,26 @@ class Step:
 
 def both_orders(**options):
     return extract(extensions.BatchGrad(), extensions.DiagGGNExact(), **options)
+
+
+def damped(matrix, damping):
+    return matrix + damping * torch.eye(len(matrix), dtype=matrix.dtype)
+
+
+def assert_behaves_like(block, matrix, damping):
+    """Compare the methods of a Kronecker block with those of a dense matrix."""
+    assert_close(block.to_dense(), matrix)
+    assert_close(block.trace(), matrix.trace())
+    assert_close(block.diagonal(), matrix.diagonal())
+    assert_close(block.logdet(damping), damped(matrix, damping).logdet())
+    for columns in (), (3,), (len(matrix),):
+        v = torch.randn(len(matrix), *columns, dtype=matrix.dtype)
+        assert_close(block @ v, matrix @ v)
+        assert_close(block.solve(v, damping), torch.linalg.solve(damped(matrix, damping), v))
+
+
+def load_stored(name, weights_only=True):
+    return torch.load(Path(__file__).parent / "stored" / name, weights_only=weights_only)
 
 
 def hook_counts(model):

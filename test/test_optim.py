@@ -2,8 +2,6 @@
 
 import copy
 import io
-from functools import reduce
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,14 +13,16 @@ from curvext import UnsupportedError, extend
 from curvext.extensions import KFLR, EmpiricalKFAC, Variance
 from curvext.optim import KFACPreconditioner
 from test.datasets.problems import gradients, mlp, one_batch, plain_gradients, problem
+from test.support import load_stored
+from test.trial import dense
 
-STORED_STATE = Path(__file__).parent / "stored" / "preconditioner_state_v1.pt"
+STORED_STATE = "preconditioner_state_v1.pt"
 
 
 def dense_solves(factors, gradients, damping):
     steps = {}
     for name, gradient in gradients.items():
-        block = reduce(torch.kron, [f.diag() if f.ndim == 1 else f.contiguous() for f in factors[name]])
+        block = dense(factors[name])
         steps[name] = torch.linalg.solve(block + damping * torch.eye(len(block)).double(), gradient.flatten())
     return {name: step.view_as(gradients[name]) for name, step in steps.items()}
 
@@ -174,7 +174,7 @@ def test_a_stored_state_of_format_1_loads():
     """Never regenerate the file: users' checkpoints are like it. It is of `mlp()` after 3 steps, updated every 2."""
     torch.manual_seed(0)
     model, x, y = mlp().double(), torch.randn(10, 3).double(), torch.randint(3, (10,))
-    state, preconditioner = torch.load(STORED_STATE, weights_only=True), KFACPreconditioner(model, kl_clip=None)
+    state, preconditioner = load_stored(STORED_STATE), KFACPreconditioner(model, kl_clip=None)
     preconditioner.load_state_dict(state)
     assert state["version"] == 1 and preconditioner.state_dict()["updates"]["0.weight"] == 2
     factors = {name: [factor.double() for factor in each] for name, each in state["factors"].items()}
@@ -193,7 +193,7 @@ def test_a_stored_state_of_format_1_loads():
     ],
 )
 def test_a_state_that_does_not_fit_is_refused(change, message):
-    state, preconditioner = torch.load(STORED_STATE, weights_only=True), KFACPreconditioner(mlp())
+    state, preconditioner = load_stored(STORED_STATE), KFACPreconditioner(mlp())
     preconditioner.load_state_dict(state)
     with pytest.raises(ValueError, match=message):
         preconditioner.load_state_dict(change(state))

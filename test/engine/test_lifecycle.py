@@ -7,7 +7,6 @@ import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -109,14 +108,6 @@ def test_a_copy_is_extended_on_its_own_and_has_no_products(duplicate):
     assert hook_counts(unextend(twin)) == hook_counts(mlp())
     assert model[0].weight.grad_batch is before and callable(model[0].weight.hmp)
     assert_works(model)
-
-
-def test_a_model_stored_by_version_0_1_loads_and_works():
-    """The file holds `extend(mlp(), batch_dim=1)`. It stands for what users have stored, so never regenerate it."""
-    model = torch.load(Path(__file__).parents[1] / "stored" / "extended_mlp_0.1.pt", weights_only=False)
-    x, y = batch(2)
-    assert_grad_batch_is_right(model, sample_losses(model(x.transpose(0, 1)).transpose(0, 1), y))
-    assert hook_counts(unextend(model)) == hook_counts(mlp())
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -1,5 +1,4 @@
 import math
-from functools import reduce
 from unittest import mock
 
 import pytest
@@ -10,6 +9,8 @@ from torch.testing import assert_close
 
 from curvext.kronecker import Kronecker
 from curvext.kronecker._algebra import EigenBlock
+from test.support import assert_behaves_like, damped
+from test.trial import dense
 
 
 def randn(*shape):
@@ -19,24 +20,6 @@ def randn(*shape):
 def gram(size, rank=None):
     root = randn(size, 2 * size if rank is None else rank)
     return root @ root.T
-
-
-def dense(factors):
-    return reduce(torch.kron, [(f.diag() if f.ndim == 1 else f.contiguous()).double() for f in factors])
-
-
-def damped(matrix, damping):
-    return matrix + damping * torch.eye(len(matrix), dtype=matrix.dtype)
-
-
-def assert_behaves_like(block, matrix, damping):
-    assert_close(block.to_dense(), matrix)
-    assert_close(block.trace(), matrix.trace())
-    assert_close(block.diagonal(), matrix.diagonal())
-    assert_close(block.logdet(damping), damped(matrix, damping).logdet())
-    for v in randn(len(matrix)), randn(len(matrix), 3), randn(len(matrix), len(matrix)):
-        assert_close(block @ v, matrix @ v)
-        assert_close(block.solve(v, damping), torch.linalg.solve(damped(matrix, damping), v))
 
 
 KINDS = {
@@ -139,7 +122,7 @@ def test_precision_is_at_least_float32_even_under_autocast(of_factors, of_vector
     factors, v = [gram(3).to(of_factors), gram(4).to(of_factors)], randn(12).to(of_vector)
     with torch.autocast("cpu"):
         solution = Kronecker(factors).solve(v, 0.1)
-    expected = torch.linalg.solve(damped(dense(factors), 0.1), v.double())
+    expected = torch.linalg.solve(damped(dense([factor.double() for factor in factors]), 0.1), v.double())
     assert_close(solution, expected.to(of_result), rtol=1e-4, atol=1e-6)
 
 
