@@ -10,7 +10,7 @@ demo: $(VENV)/.with-demo
 	$(BIN)/python -m docs.demo
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder --device $(or $(DEVICE),cpu)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

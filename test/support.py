@@ -3,13 +3,15 @@
 import gc
 import re
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.testing import assert_close
+from torch.utils._device import DeviceContext
 
 from curvext import UnsupportedError, extend, extensions, extract, register_rule
 from test.problems.base import Net
@@ -70,6 +72,11 @@ def ggn_diagonals(logits, parameters):
     return [torch.einsum("nc...,ncd,nd...->...", j, hessians, j) for j in jacobians]
 
 
+def hessian_diagonal(loss, parameter):
+    (slope,) = torch.autograd.grad(loss, parameter, create_graph=True)
+    return gradients_by_loop(slope.flatten(), [parameter])[0].flatten(1).diagonal().view_as(parameter)
+
+
 def results(parameters, savefield):
     return [getattr(p, savefield) for p in parameters]
 
@@ -97,12 +104,12 @@ def assert_grad_batch_is_right(model, losses, **options):
 
 def assert_works(model):
     """Check a model that takes `batch()`."""
-    x, y = batch()
+    x, y = (part.to(next(model.parameters()).device) for part in batch())  # A new thread has no default device.
     assert_grad_batch_is_right(model, sample_losses(model(x), y))
 
 
 def assert_nothing_is_left_active():
-    assert torch.overrides._get_current_function_mode_stack() == []
+    assert [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext)] == []
     assert torch.is_grad_enabled()
     assert_works(extend(mlp()))
 
@@ -134,7 +141,19 @@ def without_garbage_collector():
         gc.enable()
 
 
+@cache
+def _leaf_on(device):
+    return torch.zeros((), device=device, requires_grad=True), torch.ones((), device=device)
+
+
+def wait_for_backward_thread():
+    """A device's thread may still hold a pass that has returned. It lets go before it takes the next one."""
+    leaf, seed = _leaf_on(torch.get_default_device())
+    leaf.backward(seed)
+
+
 def live_tensors():
+    wait_for_backward_thread()
     return sum(type(item) in (torch.Tensor, nn.Parameter) for item in gc.get_objects())
 
 
@@ -186,7 +205,7 @@ def assert_behaves_like(block, matrix, damping):
 
 
 def load_stored(name, weights_only=True):
-    return torch.load(Path(__file__).parent / "stored" / name, weights_only=weights_only)
+    return torch.load(Path(__file__).parent / "stored" / name, torch.get_default_device(), weights_only=weights_only)
 
 
 def hook_counts(model):

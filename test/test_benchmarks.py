@@ -14,7 +14,10 @@ from benchmarks.record import Record
 from benchmarks.trial import Trial
 from benchmarks.workloads import WORKLOADS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
+pytestmark = [
+    pytest.mark.no_default_device,
+    pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc"),
+]
 
 
 @pytest.mark.parametrize("name", sorted(CONTENDERS["vmap"].offers))

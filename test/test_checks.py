@@ -235,7 +235,7 @@ def test_narrow_kernel_in_the_middle_raises_no_alarm():
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return torch.from_numpy(x.detach().sin().numpy().astype("float32"))
+            return torch.from_numpy(x.sin().numpy(force=True).astype("float32")).to(x.device)
 
         @staticmethod
         def backward(ctx, grad):

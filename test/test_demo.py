@@ -9,6 +9,8 @@ from docs.demo.__main__ import main
 from docs.demo.measuring import TIMED, examine
 from docs.demo.training import ResidualNet, digits
 
+pytestmark = pytest.mark.no_default_device
+
 
 def test_findings_agree_with_a_loop_over_images():
     torch.manual_seed(0)

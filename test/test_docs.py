@@ -9,6 +9,8 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
+pytestmark = pytest.mark.no_default_device  # A page runs as it is written.
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -30,11 +32,22 @@ def namespace(tmp_path, monkeypatch):
     plt.close("all")
 
 
+def require_the_hub():
+    from huggingface_hub import constants, get_session
+
+    try:
+        get_session().head(constants.ENDPOINT, timeout=10)
+    except Exception as error:  # Its type depends on the hub's release, and on whether it is set to be offline.
+        pytest.skip(f"The page downloads a model, but {constants.ENDPOINT} cannot be reached: {error!r}")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page_runs(page, namespace, tmp_path):
     text = page.read_text("utf-8")
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == len(re.findall(r"^ *```python", text, re.MULTILINE)), "An indented block would not be run."
+    if "from_pretrained(" in text:
+        require_the_hub()
     for block in blocks:
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # Tracebacks then point into the page.
         exec(compile(lines_above + block[1], page, "exec"), namespace)

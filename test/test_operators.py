@@ -109,8 +109,8 @@ def test_vectors_lists_and_scipy(kind):
     assert_close(operator @ columns[:, :0], columns[:, :0])
     assert [part.shape for part in operator @ parts] == [part.shape for part in parts]
     assert_close(parameters_to_vector(operator @ parts), matrix @ vector)
-    np.testing.assert_allclose(operator.to_scipy() @ vector.numpy()[::-1], matrix @ vector.flip(0))
-    np.testing.assert_allclose(operator.to_scipy().T @ columns.numpy(), matrix @ columns)
+    np.testing.assert_allclose(operator.to_scipy() @ vector.cpu().numpy()[::-1], (matrix @ vector.flip(0)).cpu())
+    np.testing.assert_allclose(operator.to_scipy().T @ columns.cpu().numpy(), (matrix @ columns).cpu())
 
 
 @every_operator
@@ -133,9 +133,10 @@ def test_only_unused_parameters(kind):
 
 
 @every_operator
-def test_dict_inputs_from_a_shuffling_loader_in_float32_without_grad_mode(kind):
+def test_dict_inputs_from_a_shuffling_loader_in_float32_without_grad_mode(kind, device):
     model, loss_fn, x, y = problem("volumes")
-    loader = DataLoader([({"volume": volume}, label) for volume, label in zip(x.float(), y)], 4, shuffle=True)
+    samples = [({"volume": volume}, label) for volume, label in zip(x.float(), y)]
+    loader = DataLoader(samples, 4, shuffle=True, generator=torch.Generator(device))
     with torch.no_grad():
         matrix = to_dense(kind(model.float(), loss_fn, loader))
     assert_close(matrix, reference(kind, "volumes").float())

@@ -42,7 +42,12 @@ def assert_top_pairs(operator, matrix, k):
 
 def density_error(grid, values, eigenvalues):
     """The total variation distance from the eigenvalues, smoothed by the same kernel."""
-    exact = torch.distributions.Normal(eigenvalues, 8 * (grid[1] - grid[0])).log_prob(grid[:, None]).exp().mean(1)
+    exact = (
+        torch.distributions.Normal(eigenvalues.to(grid.device), 8 * (grid[1] - grid[0]))
+        .log_prob(grid[:, None])
+        .exp()
+        .mean(1)
+    )
     return torch.trapezoid((values - exact).abs(), grid) / 2
 
 
@@ -102,7 +107,7 @@ def test_the_trace_of_a_low_rank_is_exact(name, arrange):
 def test_density(name, dtype):
     eigenvalues = SPECTRA[name].repeat(4)
     grid, values = density(rotated(eigenvalues.to(dtype)), steps=40, width=0.02)
-    assert torch.trapezoid(values, grid) == pytest.approx(1)
+    assert float(torch.trapezoid(values, grid)) == pytest.approx(1)
     assert density_error(grid, values, eigenvalues) < 0.04
 
 
@@ -123,7 +128,7 @@ def test_plot_density(monkeypatch):
     grid, values = density(SPECTRA["flat"].diag())
     ax = Figure().subplots()
     assert plot_density(grid, values, ax=ax, label="Hessian") is ax
-    assert_close(torch.from_numpy(ax.lines[0].get_xydata()), torch.stack([grid, values], dim=1))
+    assert_close(torch.from_numpy(ax.lines[0].get_xydata()), torch.stack([grid, values], dim=1).cpu())
     assert (ax.get_yscale(), ax.get_legend().texts[0].get_text()) == ("log", "Hessian")
 
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
@@ -141,7 +146,7 @@ def test_plot_density(monkeypatch):
         (lambda: trace(torch.ones(3, 2)), "square"),
         (lambda: trace(torch.ones(3, 3).triu()), "symmetric"),
         (lambda: trace(torch.eye(3) * torch.nan), "not finite"),
-        (lambda: trace(torch.eye(3).numpy()), "to_scipy"),
+        (lambda: trace(torch.eye(3).cpu().numpy()), "to_scipy"),
         (lambda: density(torch.eye(3), steps=2.5), "`steps` must be an integer"),
         (lambda: density(torch.eye(3), width=0), "`width`"),
     ],

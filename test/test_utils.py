@@ -18,7 +18,9 @@ def test_bad_types():
 
 def test_kfacs_to_mat():
     a, b, diagonal = torch.randn(2, 3), torch.randn(4, 2).T, torch.randn(3)
-    assert_close(kfacs_to_mat([a, b, diagonal]).numpy(), np.kron(np.kron(a, b), np.diag(diagonal)))
+    assert_close(
+        kfacs_to_mat([a, b, diagonal]).cpu().numpy(), np.kron(np.kron(a.cpu(), b.cpu()), np.diag(diagonal.cpu()))
+    )
     assert_close(kfacs_to_mat([b]), b)
 
 

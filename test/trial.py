@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvext import SlowPathWarning, extend, extensions, extract
+from test import devices
 from test.problems import PROBLEMS, build
 from test.reference import Reference
 
@@ -39,12 +40,26 @@ def join(root):
     return torch.cat([part.reshape(*part.shape[:2], -1) for part in root.values()], 2).double()
 
 
+def on_cpu(result, device):
+    """Return a result for the CPU, if it is on the given device."""
+    if callable(result):
+        return lambda vectors: on_cpu(result(vectors.to(device)), device)
+    if isinstance(result, list):
+        return [on_cpu(factor, device) for factor in result]
+    assert result.device == device
+    return result.cpu()
+
+
 class Trial:
+    """The problem is on the chosen device. The reference stays on the CPU in float64, and the results come to it.
+
+    Tests that use one are marked `no_default_device`, so that curvext gets no help in placing its tensors.
+    """
+
     def __init__(self, make, seed=0, float32=False):
-        self.reference, self.problem = Reference(build(make, seed)), build(make, seed)
-        if float32:  # The reference stays in float64.
-            self.problem.model.float()
-            self.problem.inputs, self.problem.tolerance = tuple(x.float() for x in self.problem.inputs), 1e-4
+        plain, self.problem = build(make, seed), build(make, seed)
+        self.reference, self.problem.draws = Reference(plain), plain.draws
+        self.problem.move(devices.chosen.type, float32 or not devices.chosen.has_float64)
         extend(self.problem.model, batch_dim=self.problem.batch_dim)
         if isinstance(self.problem.criterion, nn.Module):
             extend(self.problem.criterion)
@@ -54,15 +69,19 @@ class Trial:
         """Run one pass, check `.grad`, and take each extension's results off the parameters."""
         is_second_order = any(isinstance(extension, SECOND_ORDER) for extension in wanted)
         self.problem.model.zero_grad()
-        with sdpa_kernel(SDPBackend.MATH) if is_second_order else nullcontext():
+        with sdpa_kernel(SDPBackend.MATH) if is_second_order else nullcontext(), devices.as_default():
             _, loss = self.problem.forward()
         with warnings.catch_warnings(), extract(*wanted, **options):
             by_rule = self.problem.by_rule and not is_second_order
             warnings.simplefilter("error" if by_rule else "ignore", SlowPathWarning)
             loss.backward()
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}
-        self.compare(grads, self.reference.split(self.reference.gradients.sum(0)))
-        return [{name: vars(p).pop(e.savefield) for name, p in self.parameters.items()} for e in wanted]
+        self.compare(
+            {name: grad.cpu() for name, grad in grads.items()}, self.reference.split(self.reference.gradients.sum(0))
+        )
+        return [
+            {name: on_cpu(vars(p).pop(e.savefield), p.device) for name, p in self.parameters.items()} for e in wanted
+        ]
 
     def result(self, extension):
         return self.results(extension)[0]

@@ -18,7 +18,7 @@ from test.support import (
     assert_refused,
     batch,
     ggn_diagonals,
-    gradients_by_loop,
+    hessian_diagonal,
     mlp,
     name_of,
     results,
@@ -31,11 +31,6 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 def attention(h):
     return F.scaled_dot_product_attention(*[h.view(-1, 1, 5, 1)] * 3).flatten(1)
-
-
-def hessian_diagonal(loss, parameter):
-    (slope,) = torch.autograd.grad(loss, parameter, create_graph=True)
-    return gradients_by_loop(slope.flatten(), [parameter])[0].flatten(1).diagonal().view_as(parameter)
 
 
 @pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian, HMP], ids=name_of)
@@ -69,7 +64,7 @@ class OnceSine(torch.autograd.Function):
 class NumpySine(OnceSine):
     @staticmethod
     def backward(ctx, gradient):
-        return torch.from_numpy(gradient.detach().numpy() * ctx.saved_tensors[0].detach().cos().numpy())
+        return gradient.new_tensor(gradient.numpy(force=True) * ctx.saved_tensors[0].cos().numpy(force=True))
 
 
 NO_SECOND_DERIVATIVE = {

@@ -14,6 +14,8 @@ from curvext import extensions
 from test.problems import PROBLEMS, build, losses, published
 from test.trial import Trial, dense, each_factor, join, trial_of
 
+pytestmark = pytest.mark.no_default_device
+
 LOSSES = ["deep_mlp", "class_weights_smoothing_and_ignored_labels", "tied_autoencoder", "binary_cross_entropy"]
 SAMPLED = [extensions.DiagGGNMC, extensions.BatchDiagGGNMC, extensions.SqrtGGNMC, extensions.KFAC]
 CLOSE = {"atol": 5e-3, "rtol": 5e-3}

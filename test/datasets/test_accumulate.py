@@ -1,6 +1,5 @@
 """`accumulate` against `extract` on one big batch."""
 
-import gc
 import io
 
 import pytest
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from curvext import UnsupportedError, accumulate, extend
 from curvext import extensions as ext
 from test.datasets.problems import PROBLEMS, cut, exact_extensions, gram, one_batch, problem
+from test.support import live_tensors, without_garbage_collector
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -91,9 +91,9 @@ def test_variance_survives_a_large_mean():
     assert_close(found["variance"]["weight"][0].double(), x.double().var(0, correction=0), rtol=2e-3, atol=0)
 
 
-def test_shuffled_loader_with_progress(capsys):
+def test_shuffled_loader_with_progress(capsys, device):
     model, loss_fn, x, y = problem()
-    loader = DataLoader(TensorDataset(x, y), batch_size=3, shuffle=True)
+    loader = DataLoader(TensorDataset(x, y), batch_size=3, shuffle=True, generator=torch.Generator(device))
     extensions = ext.Variance(), ext.ClippedGrad(0.2), ext.KFLR()
     with torch.no_grad():
         found = accumulate(model, loss_fn, loader, *extensions, progress=True)
@@ -178,15 +178,11 @@ def test_statistics_keep_nothing_from_a_batch():
     def batches():
         for index in range(12):
             if index in (3, 11):
-                alive.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+                alive.append(live_tensors())
             yield x, y
 
-    gc.collect()
-    gc.disable()
-    try:
+    with without_garbage_collector():
         accumulate(model, loss_fn, batches(), ext.Variance(), ext.DiagGGNMC(), ext.KFAC())
-    finally:
-        gc.enable()
     assert alive[0] == alive[1]
 
 

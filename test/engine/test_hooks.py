@@ -184,6 +184,7 @@ def test_extension_hook_waits_for_every_use_of_a_tied_weight():
     assert_close(seen, [model[0].weight.grad_batch] * 2)
 
 
+@pytest.mark.no_default_device
 @pytest.mark.parametrize("name", ["deep_mlp", "conv2d_pooled", "layer_called_three_times", "tied_embedding_and_head"])
 @pytest.mark.parametrize("kind", [BatchL2Grad, SumGradSquared])
 def test_a_hook_reduces_each_per_sample_gradient(name, kind):

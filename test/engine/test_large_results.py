@@ -18,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("float64")
 @pytest.fixture
 def one_gigabyte_free(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9))
+    for name, answer in {"get_memory_info": (10**9, 10**10), "memory_reserved": 0, "memory_allocated": 0}.items():
+        monkeypatch.setattr(torch.accelerator, name, lambda device, answer=answer: answer)
 
 
 @pytest.mark.usefixtures("one_gigabyte_free")

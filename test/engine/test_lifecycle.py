@@ -49,6 +49,7 @@ from test.support import (
     run,
     sample_losses,
     trainable,
+    wait_for_backward_thread,
     without_garbage_collector,
 )
 
@@ -158,7 +159,7 @@ def test_derivative_checks_leave_an_extended_model_and_its_results_alone():
     assert_works(model)
 
 
-def test_threads_that_meet_in_both_passes_do_not_disturb_each_other():
+def test_threads_that_meet_in_both_passes_do_not_disturb_each_other(device):
     barrier = threading.Barrier(2, timeout=30)
 
     def meet(value):
@@ -166,7 +167,8 @@ def test_threads_that_meet_in_both_passes_do_not_disturb_each_other():
         return value
 
     def work(model, x, y):
-        assert_grad_batch_is_right(model, sample_losses(model(x), y), extension_hook=meet)
+        hook = meet if device == "cpu" else None  # Any other device has one thread for all backward passes.
+        assert_grad_batch_is_right(model, sample_losses(model(x), y), extension_hook=hook)
 
     jobs = [(extend(mlp(Apply(meet))), *batch(2, n=n)) for n in (3, 5)]
     with ThreadPoolExecutor(2) as pool:
@@ -189,9 +191,13 @@ def watched_step():
         storages.append(weakref.ref((h := h.tanh()).untyped_storage()))
         return h
 
+    def held():
+        wait_for_backward_thread()
+        return sum(storage() is not None for storage in storages)
+
     model, (x, y) = extend(mlp(Apply(layer))), batch()
     storages.append(weakref.ref(x.untyped_storage()))
-    return model, nn.functional.cross_entropy(model(x), y), lambda: sum(ref() is not None for ref in storages)
+    return model, nn.functional.cross_entropy(model(x), y), held
 
 
 def test_nothing_is_kept_from_a_forward_pass_alone():
@@ -231,14 +237,17 @@ def test_a_model_that_keeps_an_activation_can_still_be_freed():
 
 @pytest.mark.parametrize("positions", [(), (3,)])
 @pytest.mark.parametrize("backward_inside", [False, True])
-def test_autocast_gives_float32_results_near_the_exact_ones(positions, backward_inside):
+def test_autocast_gives_float32_results_near_the_exact_ones(positions, backward_inside, device):
     model, (x, y) = extend(mlp().float()), batch(*positions)
     parameters, x = trainable(model), x.float()
     gradients = gradients_by_loop(sample_losses(model(x), y), parameters)
     expected = gradients, [g.sum(0) for g in gradients], ggn_diagonals(model(x), parameters)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         loss = sample_losses(model(x), y).sum()
-    with torch.autocast("cpu", enabled=backward_inside), extract(BatchGrad(), DiagGGNExact(), BatchL2Grad(), KFAC()):
+    with (
+        torch.autocast(device, torch.bfloat16, backward_inside),
+        extract(BatchGrad(), DiagGGNExact(), BatchL2Grad(), KFAC()),
+    ):
         loss.backward()
     for savefield, references in zip(("grad_batch", "grad", "diag_ggn_exact"), expected):
         for value, reference in zip(results(parameters, savefield), references):

@@ -7,6 +7,8 @@ from torch import nn
 from curvext import UnsupportedError, extensions
 from test.trial import FIRST_ORDER, join, rows, trial_of
 
+pytestmark = pytest.mark.no_default_device
+
 APPROXIMATIONS = ["expand", "reduce", "backpack"]
 ELEMENTWISE_CHAINS = [
     "deep_mlp",

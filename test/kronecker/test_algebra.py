@@ -118,9 +118,9 @@ def test_rounding_in_float32_does_not_outweigh_small_damping():
         (torch.bfloat16, torch.bfloat16, torch.float32),
     ],
 )
-def test_precision_is_at_least_float32_even_under_autocast(of_factors, of_vector, of_result):
+def test_precision_is_at_least_float32_even_under_autocast(of_factors, of_vector, of_result, device):
     factors, v = [gram(3).to(of_factors), gram(4).to(of_factors)], randn(12).to(of_vector)
-    with torch.autocast("cpu"):
+    with torch.autocast(device, torch.bfloat16):
         solution = Kronecker(factors).solve(v, 0.1)
     expected = torch.linalg.solve(damped(dense([factor.double() for factor in factors]), 0.1), v.double())
     assert_close(solution, expected.to(of_result), rtol=1e-4, atol=1e-6)

@@ -1,11 +1,13 @@
 """What a problem is, and short ways to write one."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+
+from test.devices import DrawsFromTheCpu, moved
 
 N = 4
 PROBLEMS = {}
@@ -22,6 +24,7 @@ class Problem:
         owners: The sample of each row of the predictions, unless they are sample-major.
         by_rule: Whether a `SlowPathWarning` is a failure.
         twice_differentiable: Whether torch has the model's second derivative.
+        draws: Whether the last forward pass drew random numbers.
     """
 
     model: nn.Module
@@ -36,19 +39,31 @@ class Problem:
     by_rule: bool = True
     twice_differentiable: bool = True
     tolerance: float = 1e-8
+    draws: bool = False
 
     @property
     def parameters(self):
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
+    def move(self, device, float32):
+        def convert(tensor):
+            return (tensor.float() if float32 and tensor.is_floating_point() else tensor).to(device)
+
+        vars(self).update(moved(vars(self), convert))
+        self.tolerance = max(self.tolerance, 1e-4) if float32 else self.tolerance
+
     def forward(self):
-        """Return the predictions and the loss, with the same dropout masks every time."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(1)
-            if self.run:
-                return self.run(self)
-            output = self.model(*self.inputs)
-            return [output], self.criterion(output, self.target)
+        """Return the predictions and the loss, with the same dropout masks every time and on any device."""
+        is_moved = not next(self.model.parameters()).is_cpu
+        with torch.random.fork_rng(devices=[]), DrawsFromTheCpu() if is_moved and self.draws else nullcontext():
+            state = torch.default_generator.manual_seed(1).get_state()
+            found = (self.run or Problem._score)(self)
+            self.draws = not torch.equal(state, torch.get_rng_state())
+        return found
+
+    def _score(self):
+        output = self.model(*self.inputs)
+        return [output], self.criterion(output, self.target)
 
 
 class Net(nn.Module):
@@ -88,8 +103,8 @@ def seeded_float64(seed):
 
 
 def build(make, seed=0):
-    """Call a problem's function. Equal seeds give equal problems."""
-    with seeded_float64(seed):
+    """Call a problem's function. Equal seeds give equal problems, which are on the CPU."""
+    with seeded_float64(seed), torch.device("cpu"):
         built = make()
         with torch.no_grad():
             for p in built.model.parameters():

@@ -211,7 +211,7 @@ class NumpySine(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx, cotangent):
-        return torch.from_numpy(cotangent.numpy() * ctx.saved_tensors[0].detach().cos().numpy())
+        return cotangent.new_tensor(cotangent.numpy(force=True) * ctx.saved_tensors[0].cos().numpy(force=True))
 
 
 class Product(torch.autograd.Function):

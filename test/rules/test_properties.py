@@ -13,10 +13,12 @@ from torch import nn
 from curvext import _matmul, _memory
 from curvext._forms import correlation, factored, moment, reductions
 from curvext._layers import normalization
+from test import devices
 from test.problems.base import InputFirst, Net, chain, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.no_default_device
+
 # Shrinking would take minutes, and the examples are small already.
 seeded = settings(
     derandomize=True,
@@ -59,7 +61,10 @@ def routes_of_large_layers():
 
 def check(make, chunk, approx=None, as_large=False):
     trial = Trial(make, float32=as_large)
-    with patch.dict(_memory._CHUNK, cpu=chunk), routes_of_large_layers() if as_large else nullcontext():
+    with (
+        patch.dict(_memory._CHUNK, {devices.chosen.type: chunk}),
+        routes_of_large_layers() if as_large else nullcontext(),
+    ):
         for kind in FIRST_ORDER:
             trial.check_first_order(kind)
         trial.check_clipping()

@@ -64,7 +64,7 @@ EXAMPLES = {
 
 def example(name):
     """Return the example's inputs, its first output, and the operation that made it."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     inputs = [(0.1 + 0.8 * torch.rand(SHAPE, dtype=torch.float64, generator=generator)).requires_grad_() for _ in "xy"]
     output = EXAMPLES[name](*inputs)
     output = output[0] if isinstance(output, tuple) else output
