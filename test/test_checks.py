@@ -14,11 +14,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 both_checks = pytest.mark.parametrize("check", [check_gradient, check_jacobian])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class Tamper(torch.autograd.Function):
     """The identity, whose backward passes the gradient through `change`."""
 
@@ -240,7 +235,7 @@ def test_narrow_kernel_in_the_middle_raises_no_alarm():
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return torch.from_numpy(x.detach().sin().numpy().astype("float32"))
+            return torch.from_numpy(x.sin().numpy(force=True).astype("float32")).to(x.device)
 
         @staticmethod
         def backward(ctx, grad):
