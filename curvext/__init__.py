@@ -8,9 +8,11 @@ from curvext._errors import AssumptionWarning, SlowPathWarning, UnsupportedError
 from curvext._plan.explanation import explain
 from curvext._rules.user import register_rule
 from curvext._verify.report import verify
+from curvext.extensions._base import Extension
 
 __all__ = [
     "AssumptionWarning",
+    "Extension",
     "SlowPathWarning",
     "UnsupportedError",
     "accumulate",

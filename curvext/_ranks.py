@@ -33,3 +33,7 @@ def gather(value: T, group: Group) -> list[T]:
     values = [value] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor

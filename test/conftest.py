@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from test import devices, standin
-from test.device.known_faults import KNOWN_FAULTS
 from test.problems import PROBLEMS
 from test.support import Step
 from test.trial import trial_of
@@ -46,9 +45,6 @@ def pytest_collection_modifyitems(items):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         problems = [value for value in values if isinstance(value, str) and value in PROBLEMS]
         item.add_marker(pytest.mark.xdist_group(problems[0] if problems else item.module.__name__))
-        for fault, patterns in KNOWN_FAULTS.items():
-            if devices.chosen.name == "sim" and re.search("|".join(patterns), item.nodeid):
-                item.add_marker(pytest.mark.xfail(reason=fault, strict=True))
 
 
 def skip_what_the_device_lacks():

@@ -30,6 +30,13 @@ class Apply(nn.Module):
         return self.function(x)
 
 
+class Trilinear(nn.Bilinear):
+    """`nn.Bilinear` with its operands in another order, which no rule covers."""
+
+    def forward(self, x, y):
+        return torch._trilinear(self.weight, x, y, [0], [1, 3], [1, 2], [2, 3]) + self.bias
+
+
 def mlp(middle=None):
     return nn.Sequential(nn.Linear(4, 5), middle or nn.Tanh(), nn.Linear(5, 3))
 
@@ -46,7 +53,8 @@ def sample_losses(logits, labels):
 
 def every_extension():
     kinds = [getattr(extensions, name) for name in extensions.__all__]
-    return [kind(0.1) if kind is extensions.ClippedGrad else kind() for kind in kinds]
+    options = {extensions.ClippedGrad: [0.1], extensions.ProjectedGrad: [4]}
+    return [kind(*options.get(kind, ())) for kind in kinds if kind is not extensions.DirectionalGrad]
 
 
 def name_of(value):

@@ -1,6 +1,6 @@
 """The root of any Hessian that separates over samples, by autodiff, in the smallest blocks that it has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -28,29 +28,48 @@ class TooDense(UnsupportedError):
     """The Hessian's blocks are too large to factor."""
 
 
-class Blocks:
-    """Finds how a Hessian splits. All its inputs are handled as one flat vector.
+class Flat:
+    """Several tensors, handled as one vector.
 
     Attributes:
         samples: The sample of each element.
     """
 
-    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners]) -> None:
-        self.curvature, self.edges = curvature, curvature.edges
-        self.sizes = [prod(edge.shape) for edge in self.edges]
-        self.length, self.device = sum(self.sizes), self.edges[0].op.device
-        self.dtype = torch.float64 if any(edge.dtype == torch.float64 for edge in self.edges) else torch.float32
-        self.owners = _joined(*((owners[edge], edge.shape) for edge in self.edges))
+    def __init__(self, edges: Sequence[Edge], owners: Mapping[Edge, Owners]) -> None:
+        self.edges, self.sizes = edges, [prod(edge.shape) for edge in edges]
+        self.length, self.device = sum(self.sizes), edges[0].op.device
+        self.dtype = torch.float64 if any(edge.dtype == torch.float64 for edge in edges) else torch.float32
+        self.owners = _joined(*((owners[edge], edge.shape) for edge in edges))
         self.samples = np.broadcast_to(self.owners.ids, self.length)
+
+    def split(self, flat: Tensor) -> Columns:
+        parts = flat.split(self.sizes, 1)
+        return {edge: part.reshape(len(flat), *edge.shape) for edge, part in zip(self.edges, parts)}
+
+
+class Identity(Root):
+    """Each term is one element."""
+
+    def __init__(self, edges: Sequence[Edge], owners: Mapping[Edge, Owners]) -> None:
+        self._flat = flat = Flat(edges, owners)
+        super().__init__(torch.ones(flat.length, dtype=flat.dtype, device=flat.device), flat.owners)
+
+    def exact(self, sign: int, columns: slice) -> Columns:
+        numbers = torch.arange(columns.start, columns.stop, device=self._flat.device)
+        return self._flat.split(self.weights * (self.places(sign) == numbers[:, None]))
+
+
+class Blocks(Flat):
+    """Finds how a Hessian splits."""
+
+    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners]) -> None:
+        super().__init__(curvature.edges, owners)
+        self.curvature = curvature
 
     @property
     def parts(self) -> np.ndarray:
         """The number of each element's input."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
-
-    def split(self, flat: Tensor) -> Columns:
-        parts = flat.split(self.sizes, 1)
-        return {edge: part.reshape(len(flat), *edge.shape) for edge, part in zip(self.edges, parts)}
 
     def multiply(self, flat: Tensor) -> Tensor:
         columns = self.split(flat)

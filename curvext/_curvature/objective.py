@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,15 +41,15 @@ def acts_elementwise(op: Op, edges: Sequence[Edge]) -> bool:
     return (op.kind in kinds.POINTWISE or op.kind in kinds.ELEMENTWISE_LOSS) and len(inputs) == 1
 
 
-def require_predictions(graph: ModelGraph, cut: Cut) -> None:
-    """Refuse the Gauss-Newton matrix if the model's end that had to be after the loss. Warn if it is zero."""
+def require_predictions(graph: ModelGraph, cut: Cut, bends: bool = True) -> None:
+    """Refuse if the model has no end before the loss. With `bends`, warn if the loss has no curvature."""
     if (op := cut.late) is not None:
         raise UnsupportedError(
             f"The operation {op} in {graph.locate(op)} uses a parameter after the model's output, so the "
             "Gauss-Newton matrix is not defined. Have the model return each sample's predictions, that "
             "parameter's value among them, or use a first-order extension or DiagHessian."
         )
-    if cut.predictions and not cut.softmaxes and all(op.kind in kinds.PIECEWISE_AFFINE for op in cut.curved):
+    if bends and cut.predictions and not cut.softmaxes and all(op.kind in kinds.PIECEWISE_AFFINE for op in cut.curved):
         warn(
             "The loss is linear in the predictions, at least piecewise, so its Gauss-Newton matrix is zero. If the "
             "model computes its own loss, have it return the predictions, or use one of torch's losses inside it."
@@ -68,6 +69,16 @@ class Objective:
         """Return g = dL/df as one column, with a graph if gradients are enabled."""
         found = sweep(self.graph, self.cut.steps, dict(self.seeds))
         return {edge: found[edge] for edge in self.cut.predictions if edge in found}
+
+    @cached_property
+    def predictions_per_sample(self) -> int:
+        owned = np.zeros(self.plan.n + 1, int)
+        for edge in self.cut.predictions:
+            if not self.plan.n:
+                return prod(edge.shape[1:])
+            ids = self.plan.layout.owners[edge].ids
+            owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (prod(edge.shape) // ids.size)
+        return int(owned[1:].max(initial=0))
 
     def loss_mixes(self) -> bool:
         """Tell whether dL/df of one sample depends, with a gradient, on another's predictions."""

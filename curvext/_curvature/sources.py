@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
+from curvext._curvature.blocks import Identity
 from curvext._curvature.objective import Objective
 from curvext._curvature.root import SIGNS, Columns, Root
 from curvext._errors import UnsupportedError
 from curvext._kernels.memory import spans
 from curvext._reductions.tally import Place
 from curvext._sweep.sweep import add_into
+from curvext._torch.nodes import sequence_number
 
 Sweeps = Iterator[tuple[Columns, Place]]
 _MOST_WORK = 10**15  # Columns times activations: weeks on a CPU, hours on an accelerator.
@@ -74,6 +76,17 @@ class SampledRoot(Source):
                         add_into(columns, edge, value)
                 del value  # The sweep frees the columns as it goes.
                 yield columns, Place(span.start, sign)
+
+
+@dataclass(frozen=True)
+class Units(Source):
+    """Column v is one at prediction v of each sample, so it gives the rows of the Jacobians."""
+
+    def sweeps(self, objective: Objective) -> Sweeps:
+        graph, layout = objective.graph, objective.plan.layout
+        edges = sorted(objective.cut.predictions, key=lambda edge: (sequence_number(graph[edge.op].node), edge.output))
+        if edges and layout.owned:
+            yield from exact_sweeps({(Identity(edges, layout.owners), 1): objective.predictions_per_sample}, objective)
 
 
 def exact_sweeps(widths: dict[tuple[Root, int], int], objective: Objective) -> Sweeps:

@@ -20,6 +20,8 @@ def accumulate(
     loss_fn: Callable[[Any, Any], Tensor],
     data: Iterable[Any],
     *extensions: "Extension",
+    params: Iterable[Tensor] | None = None,
+    allow_coupling: bool = False,
     reduction: LossReduction = None,
     progress: bool = False,
     group: Group = None,
@@ -33,7 +35,10 @@ def accumulate(
         model: Extended or not.
         loss_fn: `loss_fn(output, targets)` is a batch's scalar loss. A mean gives the mean over all the data.
         data: `(inputs, targets)` pairs. A dict reaches the model as `**inputs`, a tuple or list as `*inputs`.
-        *extensions: Any but `BatchDotGrad`, `KFRA`, `HMP`, `GGNMP` and `PCHMP`.
+            A mapping alone, as Hugging Face's batches are, stands for `(batch, None)`.
+        *extensions: Any but `BatchDotGrad`, `TangentKernel`, `KFRA`, `HMP`, `GGNMP` and `PCHMP`.
+        params: The parameters to compute for. By default all that are trainable.
+        allow_coupling: As for `extract`.
         reduction: As for `curvext.operators.Hessian`, where the loss does not show how batches combine.
         progress: Whether to show a progress bar.
         group: A process group whose ranks each hold a shard. All get the result for the shards in rank order.
@@ -45,9 +50,9 @@ def accumulate(
     if not extensions:
         raise ValueError("accumulate needs at least one extension, such as Variance(), after `data`.")
     batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group)
-    parameters = trainable(batches.model)
+    parameters = trainable(batches.model, params)
     mergers = {extension.savefield: extension._merger(parameters, group) for extension in extensions}
-    divisor = feed_data(batches, list(mergers.values()), "Accumulating")
+    divisor = feed_data(batches, list(mergers.values()), "Accumulating", allow_coupling)
     if again := {field: second for field, merger in mergers.items() if (second := merger.second_try(divisor))}:
         if any(gather(isinstance(data, Iterator), group)):
             raise TypeError(
@@ -55,5 +60,5 @@ def accumulate(
                 "pass, but an iterator can be read once. Pass `list(data)` or a DataLoader."
             )
         mergers |= again
-        feed_data(batches, list(again.values()), "Second pass")
+        feed_data(batches, list(again.values()), "Second pass", allow_coupling)
     return {savefield: merger.finish(divisor) for savefield, merger in mergers.items()}

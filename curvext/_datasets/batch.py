@@ -25,11 +25,12 @@ class Batch:
     @torch.enable_grad()
     def load(cls, item: Any, device: torch.device) -> "Batch":
         """Check an item of the user's `data`, and move it to the device."""
+        item = (item, None) if isinstance(item, Mapping) else item
         if not isinstance(item, tuple | list) or len(item) != 2:
             found = type(item).__name__ + (f" of length {len(item)}" if isinstance(item, tuple | list) else "")
             raise TypeError(
-                f"Each item of `data` must be a pair (inputs, targets), got a {found}. Pass one batch as `[(x, y)]`,"
-                " several inputs as a tuple or dict, and `None` where there are no targets."
+                f"Each item of `data` must be a pair (inputs, targets) or a mapping, got a {found}. Pass one batch as"
+                " `[(x, y)]`, several inputs as a tuple or dict, and `None` where there are no targets."
             )
 
         moved: dict[int, Any] = {}
@@ -53,7 +54,7 @@ class Batch:
     def select(self, rows: slice = slice(None), copies: int = 1) -> "Batch":
         """These samples, taken along the first of each tensor's two leading axes that has the batch's length."""
         samples = self.samples
-        index = torch.arange(samples or 0)[rows].repeat(copies)
+        index = torch.arange(samples or 0, device="cpu")[rows].repeat(copies)
 
         @cache
         def take(tensor: Tensor) -> Tensor:

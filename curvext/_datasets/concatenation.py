@@ -13,17 +13,22 @@ from curvext._ranks import Group, gather, sum_over_ranks
 
 
 class Concatenation(Merger):
-    """Its results are `[N, ...]`, or `[V, N, ...]` with `has_columns`. `degree` is as for `Sum`.
+    """Its results are `[N, ...]`, or have columns along `column_axis`, 0 or 1. `degree` is as for `Sum`.
 
     `subsampling` counts over the whole data set. Negative indices and those of other ranks have a meaning only once
     the samples are counted, so they take a second pass.
     """
 
     def __init__(
-        self, extension: Quantity, parameters: Parameters, group: Group, degree: float = 1, has_columns: bool = False
+        self,
+        extension: Quantity,
+        parameters: Parameters,
+        group: Group,
+        degree: float = 1,
+        column_axis: int | None = None,
     ) -> None:
         super().__init__(extension, parameters, group)
-        self._degree, self._has_columns = degree, has_columns
+        self._degree, self._column_axis = degree, column_axis
         self._wanted: Sequence[int] | None = getattr(extension, "subsampling", None)
         self._samples = 0
         # Each batch's `[V, n, ...]`, with the places of its samples in the result.
@@ -37,13 +42,17 @@ class Concatenation(Merger):
         if self._wanted is not None:
             places = [place for place, sample in enumerate(self._wanted) if sample in span]
             vars(extension)["subsampling"] = [self._wanted[place] - span.start for place in places]
-        if not weight or (not places and all(self._pieces.values())):  # One empty piece tells the shape.
+        if (self._degree and not weight) or (
+            not places and all(self._pieces.values())
+        ):  # One empty piece tells the shape.
             return None
         read = extension._request(run)
 
         def add(name: str, index: int) -> None:
             piece = read(index) * weight**self._degree
-            self._pieces[name].append((places, piece if self._has_columns else piece[None]))
+            self._pieces[name].append(
+                (places, piece[None] if self._column_axis is None else piece.transpose(0, self._column_axis))
+            )
 
         return add
 
@@ -54,7 +63,7 @@ class Concatenation(Merger):
         chosen = chosen_samples(list(self._wanted), samples) or ()
         if self.group is None and list(chosen) == self._wanted:
             return None
-        merger = Concatenation(self.extension, self.parameters, self.group, self._degree, self._has_columns)
+        merger = Concatenation(self.extension, self.parameters, self.group, self._degree, self._column_axis)
         merger._wanted = [sample - first for sample in chosen]
         return merger
 
@@ -68,7 +77,9 @@ class Concatenation(Merger):
             for places, piece in self._pieces.pop(name):
                 joined[: len(piece), [first + place for place in places]] = piece
             sum_over_ranks(joined, self.group).div_(divisor**self._degree)
-            results[name] = joined if self._has_columns else joined[0]
+            results[name] = (
+                joined[0] if self._column_axis is None else joined.transpose(0, self._column_axis).contiguous()
+            )
         return results
 
     def _extent(self) -> tuple[int, int]:

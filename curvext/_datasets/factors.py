@@ -40,7 +40,7 @@ class FactorSum(Merger):
 
     def __init__(self, extension: "KroneckerFactors", parameters: Parameters, group: Group) -> None:
         super().__init__(extension, parameters, group)
-        self._degree = extension._degree
+        self._degree = 2 * extension._degree_of_values
         self._samples = 0
         self._layouts: dict[str, _Structure] = {}
         self._sums: dict[str, _Sums] = {}

@@ -1,6 +1,6 @@
 """What a merger is, and how a backward pass feeds it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from curvext._datasets.batch import scratch_buffers
 from curvext._datasets.passes import Data
-from curvext._engine.context import extract
+from curvext._engine.context import compute, extract
 from curvext._engine.hooks import extended
 from curvext._engine.quantity import Quantity, Reader
 from curvext._engine.results import remove_results
@@ -18,6 +18,10 @@ from curvext._ranks import Group
 
 Parameters = Mapping[str, Tensor]
 Adder = Callable[[str, int], None]  # Takes in the result of a parameter, given its name and its index in the run.
+
+_REPLACED = (
+    "The forward pass did not use the parameters that the model had before it. Take off any wrapper that replaces them."
+)
 
 
 class Merger:
@@ -71,23 +75,22 @@ class Accumulation(Quantity):
 
 
 @contextmanager
-def feeding(mergers: Sequence[Merger], weight: float, allow_coupling: bool = False) -> Iterator[None]:
+def feeding(
+    mergers: Sequence[Merger], weight: float, allow_coupling: bool = False, scaler: torch.amp.GradScaler | None = None
+) -> Iterator[None]:
     """A context in which a backward pass feeds the mergers, which are all for the same parameters."""
     accumulation = Accumulation(mergers, weight)
     try:
-        with extract(accumulation, allow_coupling=allow_coupling):
+        with extract(accumulation, allow_coupling=allow_coupling, scaler=scaler):
             yield
     finally:
         for parameter in accumulation.parameters:
             remove_results(parameter, [accumulation.savefield])
     if not accumulation.parameters:
-        raise UnsupportedError(
-            "The forward pass did not use the parameters that the model had before it. Take off any wrapper that "
-            "replaces them."
-        )
+        raise UnsupportedError(_REPLACED)
 
 
-def feed_data(data: Data, mergers: Sequence[Merger], description: str) -> float:
+def feed_data(data: Data, mergers: Sequence[Merger], description: str, allow_coupling: bool = False) -> float:
     """Make one pass that leaves `.grad` alone, and return the divisor."""
 
     def feed(loss: Tensor, weight: float = 0.0) -> None:
@@ -97,15 +100,26 @@ def feed_data(data: Data, mergers: Sequence[Merger], description: str) -> float:
                 "each batch reaches a layer that is not frozen."
             )
         # Checkpointed layers run again in the backward pass.
-        with scratch_buffers(data.model), feeding(mergers, weight):
-            torch.autograd.grad(loss, list(mergers[0].parameters.values()), allow_unused=True)
+        with scratch_buffers(data.model):
+            parameters = list(mergers[0].parameters.values())
+            if not compute(loss, None, parameters, lambda _: [Accumulation(mergers, weight)], allow_coupling):
+                raise UnsupportedError(_REPLACED)
 
     with torch.enable_grad(), extended(data.model):
         return data.run(lambda forward: forward(), feed, description, uncounted=feed).divisor
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
-    parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not parameters:
-        raise ValueError("The model has no trainable parameter. Call requires_grad_() on those that you want.")
+def trainable(model: nn.Module, params: Iterable[Tensor] | None = None) -> dict[str, Tensor]:
+    """Return the trainable parameters by name: all, or those among `params`."""
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    if params is not None:
+        chosen = set(map(id, [params] if isinstance(params, Tensor) else params))
+        if not chosen <= set(map(id, named.values())):
+            raise ValueError(
+                "`params` holds something that is no parameter of the model. Pick from `model.parameters()`."
+            )
+        named = {name: p for name, p in named.items() if id(p) in chosen}
+    if not (parameters := {name: p for name, p in named.items() if p.requires_grad}):
+        among = "" if params is None else " among `params`"
+        raise ValueError(f"The model has no trainable parameter{among}. Call requires_grad_() on those that you want.")
     return parameters

@@ -1,7 +1,7 @@
 """`extract`: a torch function mode that takes over the backward passes started inside it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, Self
 
@@ -120,6 +120,27 @@ class extract(Interceptor):  # noqa: N801
             return Run(graph, plan, call, self._hook, self._allow_coupling).execute(self._extensions)
 
 
+def compute(
+    output: Tensor,
+    cotangent: Tensor | None,
+    parameters: Sequence[Tensor],
+    make: Callable[[Run], Sequence[Quantity]],
+    allow_coupling: bool = False,
+) -> bool:
+    """Run a backward pass that only reads the quantities that `make` gives. It computes no ordinary weight gradient,
+    leaves `.grad` alone and stores nothing. Tell whether the graph had any of the parameters."""
+    with unintercepted():
+        graph = ModelGraph([output], parameters)
+        if not graph.parameters:
+            audit(graph)
+            return False
+        call = BackwardCall([output], default_cotangents([output], [cotangent]), wants_gradients=False)
+        with graph.locating():
+            run = Run(graph, make_plan(graph, allow_coupling), call, allow_coupling=allow_coupling)
+            run.execute(make(run), stores=False)
+    return True
+
+
 class backpack(extract):  # noqa: N801
     """`extract` under BackPACK's name. As there, `extension_hook` is not called on a `Sequential`."""
 
@@ -166,6 +187,7 @@ def require_extensions(extensions: tuple) -> None:
             raise TypeError(f"Pass an instance, {extension.__name__}(), not the class.")
         if not isinstance(extension, Quantity):
             raise TypeError(f"Expected extensions from curvext.extensions, each as an argument, not {extension!r}.")
+        extension._check()
     savefields = [extension.savefield for extension in extensions]
     if twice := {name for name in savefields if savefields.count(name) > 1}:
         raise ValueError(f"Two extensions would both write '{twice.pop()}'. Run a backward pass for each.")

@@ -24,6 +24,9 @@ class Quantity:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({options})"
 
+    def _check(self) -> None:
+        """Raise an error if it is not properly defined."""
+
     def _request(self, run: "Run") -> Reader:
         """Tell the run what is needed, and return how to read the results."""
         raise NotImplementedError

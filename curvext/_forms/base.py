@@ -113,7 +113,7 @@ class Form:
         return block + self.block(columns, samples, Scratch())
 
     def write(self, out: Tensor) -> bool:
-        """Fill the contiguous `[V, N, *shape]` directly and return True, if there is a way."""
+        """Fill `[V, N, *shape]`, whose last axes are contiguous, directly and return True, if there is a way."""
         return False
 
     def squared(self) -> "Form | None":

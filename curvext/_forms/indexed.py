@@ -56,8 +56,9 @@ class Indexed(Factored):
         return block
 
     def write(self, out: Tensor) -> bool:
-        self.add_to(out.zero_(), slice(None), slice(None))
-        return True
+        if out.is_contiguous():
+            self.add_to(out.zero_(), slice(None), slice(None))
+        return out.is_contiguous()
 
     def squared(self) -> "Indexed":
         # A sample may read a row several times. Those cotangents are added up before they are squared.

@@ -142,9 +142,7 @@ def _doubts_of_input(
     """The first tensor counts the samples by convention. Say so where that convention is likely to mislead."""
     guessed, doubts = [call for call in leading if not call.is_stated], []
     if guessed and not any(call.is_stated or graph.is_whole(call) for call in graph.calls):
-        doubts.append(
-            "the model's own forward was never called, so they are the rows of what one of its parts was given"
-        )
+        doubts.append("the model itself was never called, so they are the rows of what one of its parts was given")
     for call in guessed:
         shapes = [op.shape for op, own in returned.items() if own is call and len(op.shape) > call.batch_dim]
         rows = {shape[call.batch_dim] for shape in shapes}

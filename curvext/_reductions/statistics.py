@@ -199,16 +199,21 @@ class SampleSquares(_SumOverColumns):
 
 
 class Stack(Reduction):
-    """g itself, `[V, N, *shape]`, for all samples or for some."""
+    """g itself, `[V, N, *shape]`, for all samples or for some. With `by_sample` it is stored as `[N, V, *shape]`."""
 
-    def __init__(self, tally: Tally, columns: int, samples: Sequence[int] | None) -> None:
+    def __init__(self, tally: Tally, columns: int, samples: Sequence[int] | None, by_sample: bool = False) -> None:
         super().__init__(tally)
+        self.by_sample = by_sample
         self.samples, self.written = samples, np.zeros(columns, bool)
         self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
 
     def _claim(self, start: int, stop: int) -> Tensor:
         if self.value is None:
-            self.value = allocate(self.result_shape, self.dtype, self.device)
+            columns, samples, *shape = self.result_shape
+            stored = allocate(
+                (samples, columns, *shape) if self.by_sample else self.result_shape, self.dtype, self.device
+            )
+            self.value = stored.transpose(0, 1) if self.by_sample else stored
         self.written[start:stop] = True
         return self.value[start:stop]
 
@@ -230,7 +235,7 @@ class Stack(Reduction):
     def result(self) -> Tensor:
         if self.value is not None and not self.written.all():
             self.value.index_fill_(0, on_device(np.flatnonzero(~self.written), self.device), 0)
-        return super().result()
+        return super().result() if self.value is None else self.value
 
 
 class Spread(Reduction):

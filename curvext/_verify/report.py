@@ -1,6 +1,6 @@
 """Running the comparisons, and showing them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from textwrap import fill
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import make_plan
 from curvext._sweep.second_order import NoSecondDerivative
 from curvext._table import table
+from curvext._verify.alone import Alone, NotAlone
 from curvext._verify.reference import Reference
 from curvext.extensions._base import Extension
 
@@ -35,8 +36,8 @@ class _Row(NamedTuple):
 class Report:
     """Printable, and true if no extension differs from its reference or is refused."""
 
-    def __init__(self, rows: list[_Row], tolerance: float) -> None:
-        self._rows, self._tolerance = rows, tolerance
+    def __init__(self, rows: list[_Row], tolerance: float, caveats: Sequence[str] = ()) -> None:
+        self._rows, self._tolerance, self._caveats = rows, tolerance, caveats
 
     def __bool__(self) -> bool:
         return all(row.verdict not in ("DIFFERS", "REFUSED") for row in self._rows)
@@ -46,7 +47,7 @@ class Report:
         header = ["extension", "verdict", "largest error", "where"]
         body = table(header, [row if row.error != "-" else row._replace(detail="") for row in self._rows])
         notes = (fill(f"{row.extension}: {row.detail}", 100) for row in self._rows if row.error == "-")
-        body = "\n\n".join([body, *notes])
+        body = "\n\n".join([body, *notes, *(fill(caveat, 100) for caveat in self._caveats)])
         return f"{body}\n\n{summary} with plain autograd, to a relative tolerance of {self._tolerance:.0e}."
 
 
@@ -55,11 +56,12 @@ def verify(
 ) -> Report:
     """Compare extensions with plain autograd on one batch, and return a printable report that is true if all agree.
 
-    The reference takes a backward pass per sample and holds all their gradients, so use a small batch.
-    First-order results are compared whole. Curvature is compared at two diagonal entries per parameter, and
-    sampled curvature with the same random columns. Approximations (pairs of Kronecker factors, `KFRA`,
-    `PCHMP`) have no reference, and the report says so. The reference takes over the layout that `explain`
-    shows. The model, its results and the random generator are left as they were.
+    The reference is the model run on each sample alone, so use a small batch. Where that is not defined, as under
+    dropout, it is a backward pass per sample through the batch's graph, and the report says so. First-order results
+    are compared whole. Curvature is compared at two diagonal entries per parameter, from finite differences where
+    autograd may have no second derivative, and sampled curvature with the same random columns. Approximations (pairs
+    of Kronecker factors, `KFRA`, `PCHMP`) have no reference. The model, its results and the random generator are left
+    as they were.
 
     Args:
         model: With or without `extend`.
@@ -74,17 +76,31 @@ def verify(
     if not parameters:
         raise ValueError("The model has no trainable parameter, so there is nothing to verify.")
     is_first_order = all(extension._is_first_order for extension in extensions)
-    with _left_as_it_was(model):
-        with extended(model), nullcontext() if is_first_order else sdpa_kernel(SDPBackend.MATH):
-            loss = Batch.load((inputs, targets), parameters[0].device).loss(model, loss_fn)
+    batch = Batch.load((inputs, targets), parameters[0].device)
+    with _left_as_it_was(model), nullcontext() if is_first_order else sdpa_kernel(SDPBackend.MATH):
+        with extended(model):
+            loss = batch.loss(model, loss_fn)
         graph = ModelGraph([loss], parameters)
         dtypes = {dtype for op in graph.ops for dtype in op.dtypes if dtype.is_floating_point}
-        tolerance = 3 * max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
+        tolerance, caveats = 3 * max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5, []
         try:
-            reference = Reference(Objective(graph, make_plan(graph), [torch.ones_like(loss)]))
+            plan = make_plan(graph := ModelGraph([loss], parameters))
         except UnsupportedError as refusal:
             return Report([_Row(type(e).__name__, "REFUSED", detail=str(refusal)) for e in extensions], tolerance)
-        return Report([_judge(extension, loss, reference, tolerance) for extension in extensions], tolerance)
+        try:
+            alone = Alone(model, loss_fn, batch, graph, loss, tolerance)
+        except NotAlone as cause:
+            alone = None
+            caveats.append(
+                "Not checked: which rows belong to which sample. The model could not be run on each sample alone, "
+                f"since {cause}. So the reference takes over the layout that explain shows"
+                + (", which is assumed." if plan.doubts else ".")
+            )
+        reference = Reference(Objective(graph, plan, [torch.ones_like(loss)]), alone)
+        rows = [_judge(extension, loss, reference, tolerance) for extension in extensions]
+        if alone and alone.used_differences:
+            caveats.append("Curvature was compared with finite differences, to the square root of the tolerance.")
+        return Report(rows, tolerance, caveats)
 
 
 @contextmanager
@@ -101,9 +117,13 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
 
 def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: float) -> _Row:
     label, graph = type(extension).__name__, reference.graph
-    reference.ggn.cache_clear()  # Sampled columns are drawn anew for each extension.
+    reference.begin()
     try:
-        with torch.random.fork_rng(), extract(extension):  # The reference then draws the same columns.
+        with (
+            torch.random.fork_rng(),
+            extract(extension),
+            graph.shielded(),
+        ):  # The reference then draws the same columns.
             torch.autograd.grad(loss, graph.parameters, retain_graph=True, allow_unused=True)
     except UnsupportedError as refusal:
         return _Row(label, "REFUSED", detail=str(refusal))
@@ -115,6 +135,11 @@ def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: 
         return _Row(label, "not compared", detail=str(lack))
     if not compared:
         return _Row(label, "not compared", detail="An approximation has no reference.")
+    if name := next((name for name, (got, want) in compared.items() if got.shape != want.shape), ""):
+        shapes = (list(tensor.shape) for tensor in compared[name])
+        return _Row(label, "DIFFERS", detail="{} has shape {}, and its reference {}.".format(name, *shapes))
+    if reference.alone and reference.alone.used_differences and not extension._is_first_order:
+        tolerance **= 0.5
     # Some true values are zero, and then only the other parameters give a scale for rounding.
     floor = 1e-3 * max(float(want.norm()) for _, want in compared.values()) + torch.finfo().tiny
     errors = {name: (got.to(want) - want).norm() / (want.norm() + floor) for name, (got, want) in compared.items()}

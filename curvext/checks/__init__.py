@@ -167,7 +167,9 @@ class _Comparison:
 
 def _random_weights(like: Tensor) -> Tensor:
     """Unequal weights show errors that cancel in a plain sum. None is near zero, where it would hide an entry."""
-    uniform = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), dtype=like.dtype, device="cpu") - 0.5
+    uniform = (
+        torch.rand(like.shape, generator=torch.Generator("cpu").manual_seed(0), dtype=like.dtype, device="cpu") - 0.5
+    )
     return 2 * uniform + uniform.sign() / 2
 
 

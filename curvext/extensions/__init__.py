@@ -6,6 +6,7 @@ factor, so `grad_batch.sum(0)` equals `grad`. In the shapes, `p` is the paramete
 """
 
 from curvext.extensions._clipping import ClippedGrad
+from curvext.extensions._directional import DirectionalGrad
 from curvext.extensions._ggn import (
     BatchDiagGGNExact,
     BatchDiagGGNMC,
@@ -16,9 +17,11 @@ from curvext.extensions._ggn import (
 )
 from curvext.extensions._gradients import BatchDotGrad, BatchGrad, BatchL2Grad, SumGradSquared
 from curvext.extensions._hessian import BatchDiagHessian, DiagHessian
+from curvext.extensions._jacobians import Jacobian, TangentKernel
 from curvext.extensions._kfra import KFRA
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC
 from curvext.extensions._products import GGNMP, HMP, PCHMP
+from curvext.extensions._projected import ProjectedGrad
 from curvext.extensions._variance import Variance
 
 __all__ = [
@@ -38,9 +41,13 @@ __all__ = [
     "DiagGGNExact",
     "DiagGGNMC",
     "DiagHessian",
+    "DirectionalGrad",
     "EmpiricalKFAC",
+    "Jacobian",
+    "ProjectedGrad",
     "SqrtGGNExact",
     "SqrtGGNMC",
     "SumGradSquared",
+    "TangentKernel",
     "Variance",
 ]

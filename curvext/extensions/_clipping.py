@@ -76,7 +76,7 @@ class ClippedGrad(Extension):
         max_norm: The largest norm that one sample may contribute.
     """
 
-    savefield, _is_first_order = "grad_clipped", True
+    savefield = "grad_clipped"
 
     def __init__(self, max_norm: float) -> None:
         if not isinstance(max_norm, int | float | np.number) or not max_norm > 0:

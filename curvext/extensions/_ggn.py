@@ -1,10 +1,7 @@
 """Diagonals and square roots of the Gauss-Newton matrix."""
 
 from collections.abc import Iterable
-from math import prod
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from curvext._datasets.concatenation import Concatenation
 from curvext._datasets.merging import Merger, Parameters
@@ -15,7 +12,7 @@ from curvext._errors import UnsupportedError
 from curvext._options import chosen_samples, picked, positive_integer, sample_indices
 from curvext._ranks import Group
 from curvext._reductions.statistics import SampleSquares, Squares, Stack
-from curvext.extensions._base import Comparison, GaussNewton
+from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
     from curvext._verify.reference import Reference
@@ -28,23 +25,23 @@ class _Sampled:
         self.mc_samples = positive_integer("mc_samples", mc_samples)
 
 
-class _Diagonal(GaussNewton):
+class _Diagonal(Extension):
     """Squares, summed over columns and samples."""
 
     def _request(self, run: Run) -> Reader:
-        return run.need(self._root(run), Squares)
+        return run.need(self._source(run), Squares)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         return Sum(self, parameters, group)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result, index), reference.ggn(self._draws)[index].sum(0)
+        return reference.entries(result, index), reference.ggn(self._columns_from)[index].sum(0)
 
 
 class DiagGGNExact(_Diagonal):
     """`diag_ggn_exact`, `p`: the diagonal of Σₙ Gₙ. It costs a sweep per prediction that one sample owns."""
 
-    savefield = "diag_ggn_exact"
+    savefield, source = "diag_ggn_exact", "exact_root"
 
 
 class DiagGGNMC(_Sampled, _Diagonal):
@@ -54,29 +51,29 @@ class DiagGGNMC(_Sampled, _Diagonal):
         mc_samples: The number of random columns s, with E[ssᵀ] = H, drawn from torch's global generator.
     """
 
-    savefield = "diag_ggn_mc"
+    savefield, source = "diag_ggn_mc", "sampled_root"
 
 
-class _SampleDiagonals(GaussNewton):
+class _SampleDiagonals(Extension):
     """Squares, summed over columns."""
 
     _cheaper = "DiagGGNExact or DiagGGNMC"
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
-        return run.need(self._root(run), SampleSquares)
+        return run.need(self._source(run), SampleSquares)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         return Concatenation(self, parameters, group)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result, index), reference.ggn(self._draws)[index]
+        return reference.entries(result, index), reference.ggn(self._columns_from)[index]
 
 
 class BatchDiagGGNExact(_SampleDiagonals):
     """`diag_ggn_exact_batch`, `[N, *p]`: the diagonal of each Gₙ."""
 
-    savefield = "diag_ggn_exact_batch"
+    savefield, source = "diag_ggn_exact_batch", "exact_root"
 
 
 class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
@@ -86,10 +83,10 @@ class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
         mc_samples: As for `DiagGGNMC`.
     """
 
-    savefield = "diag_ggn_mc_batch"
+    savefield, source = "diag_ggn_mc_batch", "sampled_root"
 
 
-class _SquareRoot(GaussNewton):
+class _SquareRoot(Extension):
     """The columns themselves."""
 
     subsampling: list[int] | None
@@ -99,8 +96,8 @@ class _SquareRoot(GaussNewton):
 
     def _request(self, run: Run) -> Reader:
         run.plan.require_common_samples(type(self).__name__)
-        source, samples = self._root(run), chosen_samples(self.subsampling, run.n)
-        if any(width for (_, sign), width in run.objective.widths(self._draws is None).items() if sign < 0):
+        source, samples = self._source(run), chosen_samples(self.subsampling, run.n)
+        if any(width for (_, sign), width in run.objective.widths(self.source == "exact_root").items() if sign < 0):
             raise UnsupportedError(
                 "The Hessian of the loss is indefinite at these predictions, so the Gauss-Newton matrix has no real "
                 "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
@@ -108,10 +105,10 @@ class _SquareRoot(GaussNewton):
         return run.need(source, Stack, self._columns(run), samples)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Concatenation(self, parameters, group, degree=0.5, has_columns=True)
+        return Concatenation(self, parameters, group, degree=0.5, column_axis=0)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        expected = picked(reference.ggn(self._draws)[index], self.subsampling)
+        expected = picked(reference.ggn(self._columns_from)[index], self.subsampling)
         return reference.entries(result, index).square().sum(0), expected
 
 
@@ -125,20 +122,14 @@ class SqrtGGNExact(_SquareRoot):
         subsampling: As for `BatchGrad`.
     """
 
-    savefield = "sqrt_ggn_exact"
+    savefield, source = "sqrt_ggn_exact", "exact_root"
     _cheaper = "SqrtGGNMC, DiagGGNMC, subsampling or curvext.operators.GGN"
 
     def __init__(self, subsampling: Iterable[int] | None = None) -> None:
         self.subsampling = sample_indices(subsampling)
 
     def _columns(self, run: Run) -> int:
-        owned = np.zeros(run.n + 1, int)
-        for edge in run.plan.cut.predictions:
-            if not run.n:
-                return prod(edge.shape[1:])
-            ids = run.plan.layout.owners[edge].ids
-            owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (prod(edge.shape) // ids.size)
-        return max(int(owned[1:].max(initial=0)), sum(run.objective.widths(exactly=True).values()))
+        return max(run.objective.predictions_per_sample, sum(run.objective.widths(exactly=True).values()))
 
 
 class SqrtGGNMC(_SquareRoot):
@@ -149,7 +140,7 @@ class SqrtGGNMC(_SquareRoot):
         subsampling: As for `BatchGrad`.
     """
 
-    savefield = "sqrt_ggn_mc"
+    savefield, source = "sqrt_ggn_mc", "sampled_root"
     _cheaper = "DiagGGNMC, KFAC, subsampling or curvext.operators.GGN"
 
     def __init__(self, mc_samples: int = 1, subsampling: Iterable[int] | None = None) -> None:

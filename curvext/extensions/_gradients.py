@@ -27,7 +27,7 @@ class BatchGrad(Extension):
             reduction factor.
     """
 
-    savefield, _is_first_order = "grad_batch", True
+    savefield = "grad_batch"
     _cheaper = "BatchL2Grad, Variance, ClippedGrad or BatchDotGrad, subsampling, or an extension_hook that deletes it"
 
     def __init__(self, subsampling: Iterable[int] | None = None) -> None:
@@ -48,7 +48,6 @@ class BatchGrad(Extension):
 class Statistic(Extension):
     """One reduction of the gradient."""
 
-    _is_first_order = True
     _reduction: type[Reduction]
 
     def _request(self, run: Run) -> Reader:

@@ -24,20 +24,20 @@ if TYPE_CHECKING:
 class _HessianDiagonal(Extension):
     """The Gauss-Newton diagonal, plus what the model's own operations add."""
 
-    _per_sample: bool
+    source = "exact_root"
 
     def _request(self, run: Run) -> Reader:
-        if self._per_sample:
+        if self.per_sample:
             run.plan.require_common_samples(type(self).__name__)
         require_twice_differentiable(run.graph, (op for op in run.plan.cut.model if op.reach))
-        reduction, bends = SampleSquares if self._per_sample else Squares, Bends(run.plan)
+        reduction, bends = SampleSquares if self.per_sample else Squares, Bends(run.plan)
         gauss_newton = run.need(ExactRoot(), reduction)
         swept = run.need(ResidualRoots(), reduction) if bends.steps else None
         slow: dict[int, Tensor] = {}
 
         def take_slow_path() -> None:
             for index in bends.general_reach:
-                slow[index] = residual_diagonal(run.objective, run.parameters[index], self._per_sample)
+                slow[index] = residual_diagonal(run.objective, run.parameters[index], self.per_sample)
 
         run.before_pass(take_slow_path)
         for op, reach in bends.general.items():
@@ -56,11 +56,11 @@ class _HessianDiagonal(Extension):
         return read
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return (Concatenation if self._per_sample else Sum)(self, parameters, group)
+        return (Concatenation if self.per_sample else Sum)(self, parameters, group)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        expected = reference.hessian(self._per_sample)[index]
-        return reference.entries(result, index), expected if self._per_sample else expected[0]
+        expected = reference.hessian(self.per_sample)[index]
+        return reference.entries(result, index), expected if self.per_sample else expected[0]
 
 
 class DiagHessian(_HessianDiagonal):
@@ -70,11 +70,11 @@ class DiagHessian(_HessianDiagonal):
     sweep per element that one sample has in it.
     """
 
-    savefield, _per_sample = "diag_h", False
+    savefield, per_sample = "diag_h", False
 
 
 class BatchDiagHessian(_HessianDiagonal):
     """`diag_h_batch`, `[N, *p]`: the exact diagonal of each sample's Hessian, Gₙ + gₙᵀ d²fₙ/dθ²."""
 
-    savefield, _per_sample = "diag_h_batch", True
+    savefield, per_sample = "diag_h_batch", True
     _cheaper = "DiagHessian"

@@ -17,7 +17,7 @@ class KFRA(Extension):
     most 16,384 activations in a layer. Branches that hold layers, and weights that are used twice, are refused.
     """
 
-    savefield = "kfra"
+    savefield, source = "kfra", "exact_root"
     _unmergeable = "it averages over the whole batch at each layer, before the next. Use KFLR or KFAC"
 
     def _request(self, run: Run) -> Reader:

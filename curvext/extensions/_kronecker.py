@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor, nn
 
-from curvext._curvature.sources import GRADIENT, Source
+from curvext._curvature.sources import Source
 from curvext._datasets.factors import FactorSum
 from curvext._datasets.merging import Merger, Parameters
 from curvext._engine.quantity import Reader
@@ -19,7 +19,7 @@ from curvext._reductions.factors import Factors, Setting
 from curvext._reductions.input_factor import MAX_DIM, Recipe, SharedMoments
 from curvext._sweep.parameter_set import NONE, ParameterSet
 from curvext._torch.modules import parameter_table
-from curvext.extensions._base import Comparison, Extension, GaussNewton
+from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
     from curvext._verify.reference import Reference
@@ -73,7 +73,6 @@ def _weights_with_bias(run: Run) -> ParameterSet:
 class KroneckerFactors(Extension):
     """Factors of Σ ssᵀ for the columns s of a source."""
 
-    _degree = 1  # In a factor on the loss.
     _cheaper = "a smaller max_dim"
 
     mask: Tensor | str | None = None
@@ -96,11 +95,8 @@ class KroneckerFactors(Extension):
             raise ValueError(f"mask must be a tensor [N, T], or the name of the argument that holds one, not {found}.")
         self.mask, self.pairs, self.join_bias = mask, pairs, join_bias
 
-    def _root(self, run: Run) -> Source:
-        return GRADIENT
-
     def _request(self, run: Run) -> Reader:
-        return self._factors_of(self._root(run), run)
+        return self._factors_of(self._source(run), run)
 
     def _factors_of(self, source: Source, run: Run) -> Reader:
         recipe = Recipe(self.approx, self.max_dim, None if self.mask is None else _flags(self.mask, run))
@@ -120,10 +116,10 @@ class KroneckerFactors(Extension):
         )
 
     def _diagonal(self, index: int, reference: "Reference") -> Tensor:
-        return reference.ggn(getattr(self, "mc_samples", None))[index].sum(0)
+        return reference.ggn(self._columns_from)[index].sum(0)
 
 
-class KFLR(GaussNewton, KroneckerFactors):
+class KFLR(KroneckerFactors):
     """`kflr`: a list of factors whose `kron` approximates the Gauss-Newton block of the flattened parameter.
 
     A weight `[out, in]` has `[B, A]`, with B from the output's cotangents s and A from the inputs a. One that
@@ -144,10 +140,10 @@ class KFLR(GaussNewton, KroneckerFactors):
             those of the weight with the bias as its last input. The bias keeps its own block.
     """
 
-    savefield = "kflr"
+    savefield, source = "kflr", "exact_root"
 
 
-class KFAC(GaussNewton, KroneckerFactors):
+class KFAC(KroneckerFactors):
     """`kfac`: the factors of `KFLR`, with B estimated without bias from random columns s with E[ssᵀ] = H.
 
     Args:
@@ -159,7 +155,7 @@ class KFAC(GaussNewton, KroneckerFactors):
         join_bias: As for `KFLR`.
     """
 
-    savefield = "kfac"
+    savefield, source = "kfac", "sampled_root"
 
     def __init__(
         self,
@@ -189,7 +185,7 @@ class EmpiricalKFAC(KroneckerFactors):
         join_bias: As for `KFLR`.
     """
 
-    savefield, _degree = "kfac_emp", 2
+    savefield = "kfac_emp"
 
     def _diagonal(self, index: int, reference: "Reference") -> Tensor:
         return reference.entries(reference.gradients[index], index).square().sum(0)

@@ -36,6 +36,7 @@ BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `
 class _Product(Extension):
     """A function for each parameter."""
 
+    source = "exact_root"
     _unmergeable = "it would keep the graph of every batch. Use curvext.operators"
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
@@ -111,7 +112,9 @@ class GGNMP(_Product):
     savefield = "ggnmp"
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result(reference.units[index]), index).diagonal(), reference.ggn()[index].sum(0)
+        return reference.entries(result(reference.units[index]), index).diagonal(), reference.ggn(ExactRoot())[
+            index
+        ].sum(0)
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
         by_jacobian = _sandwich(objective, {})

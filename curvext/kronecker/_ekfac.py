@@ -21,7 +21,7 @@ from curvext._reductions import tally
 from curvext._reductions.input_factor import MAX_DIM
 from curvext._reductions.statistics import Squares
 from curvext.extensions import KFAC, KFLR
-from curvext.extensions._base import GaussNewton
+from curvext.extensions._base import Extension
 from curvext.kronecker._algebra import EigenBlock, Kronecker
 
 
@@ -86,14 +86,15 @@ def _share_bases(block: EigenBlock, group: Group) -> None:
             dist.broadcast(basis, group=group, group_src=0)
 
 
-class _RotatedDiagonal(GaussNewton):
+class _RotatedDiagonal(Extension):
     """diag(QᵀGQ), in the parameter's shape. `blocks` has the Q for the `id` of each parameter."""
 
     def __init__(self, blocks: dict[int, EigenBlock], mc_samples: int | None) -> None:
         self._blocks, self.mc_samples = blocks, mc_samples
+        self.source = "exact_root" if mc_samples is None else "sampled_root"
 
     def _request(self, run: Run) -> Reader:
-        return run.need(self._root(run), _RotatedSquares, self._blocks.__getitem__)
+        return run.need(self._source(run), _RotatedSquares, self._blocks.__getitem__)
 
 
 class _RotatedSquares(tally.Reduction):

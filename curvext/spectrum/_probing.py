@@ -33,10 +33,10 @@ class Prober:
         self.dim, self.device = operator.shape[0], operator.device
         self.dtype = torch.promote_types(operator.dtype, torch.float32)
         self.eps = torch.finfo(operator.dtype).eps
-        seed = [int(torch.randint(2**62, ()))]
+        seed = [int(torch.randint(2**62, (), device="cpu"))]
         if (group := getattr(operator, "group", None)) is not None:
             dist.broadcast_object_list(seed, group=group, group_src=0)
-        self.generator = torch.Generator().manual_seed(seed[0])
+        self.generator = torch.Generator("cpu").manual_seed(seed[0])
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         product = (self._operator @ columns.to(self.device, self._operator.dtype)).detach()
@@ -47,7 +47,7 @@ class Prober:
 
     def random_signs(self, count: int) -> Tensor:
         """`[dim, count]` entries of ±1."""
-        bits = torch.randint(2, (self.dim, count), generator=self.generator, dtype=torch.int8)
+        bits = torch.randint(2, (self.dim, count), generator=self.generator, dtype=torch.int8, device="cpu")
         return (2 * bits - 1).to(self.device, self.dtype)
 
     def to_dense(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 
@@ -59,8 +60,11 @@ def test_autograd_grad_with_a_dict_returns_a_dict(step):
     assert_close(returned, dict(zip(named, step.totals)))
 
 
-def test_backpack_is_a_second_name():
-    assert backpack is extract
+def test_backpack_calls_no_hook_on_a_sequential():
+    model, seen = extend(nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Linear(3, 2)))), []
+    with backpack(BatchGrad(), extension_hook=seen.append):
+        model(torch.randn(5, 4)).sum().backward()
+    assert seen == [model[1][0], model[0]]
 
 
 def test_no_extensions_is_a_plain_pass(step):

@@ -23,6 +23,7 @@ from test.problems.base import Net
 from test.support import (
     N,
     Step,
+    Trilinear,
     as_tensor,
     batch,
     every_extension,
@@ -74,7 +75,7 @@ LAYERS = {
     "GRU": (lambda: Net(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(2, 2, batch_first=True)), (3, 2)),
     "called twice": (lambda: Net(lambda self, x: self.f(self.f(x).tanh()), f=nn.Linear(4, 4)), (4,)),
     "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)).eval(), (4,)),
-    "Bilinear": (lambda: Net(lambda self, x: self.f(x, x.sin()), f=nn.Bilinear(3, 3, 2)), (3,)),
+    "Trilinear": (lambda: Net(lambda self, x: self.f(x, x.sin()), f=Trilinear(3, 3, 2)), (3,)),
     "Embedding": (lambda: nn.Embedding(5, 3, padding_idx=0), None),
     "tied Embedding": (tied, None),
 }
@@ -96,7 +97,7 @@ def test_first_order_results_have_the_right_derivatives(layer):
         torch.einsum("n,n...->...", (max_norm / norms).clamp(max=1), g) for g in gradients
     ]
     for extension, references in expected.items():
-        with pytest.warns(SlowPathWarning) if layer == "Bilinear" else nullcontext(), extract(extension):
+        with pytest.warns(SlowPathWarning) if layer == "Trilinear" else nullcontext(), extract(extension):
             torch.autograd.grad(losses.sum(), parameters, create_graph=True)
         values, directions = results(parameters, extension.savefield), list(map(torch.randn_like, references))
         assert_close(values, references)

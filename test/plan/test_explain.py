@@ -7,7 +7,7 @@ from torch import nn
 
 from curvext import explain, extend
 from test.problems.base import Net
-from test.support import assert_grad_batch_is_right, batch, mlp, sample_losses, table_rows
+from test.support import Trilinear, assert_grad_batch_is_right, batch, mlp, sample_losses, table_rows
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -17,7 +17,7 @@ def test_explain_gives_rule_uses_axis_and_reason_for_each_trainable_parameter():
         return self.slow(self.twice(self.twice(x)), self.frozen(x))
 
     frozen = nn.Linear(4, 4).requires_grad_(False)
-    parts = {"twice": nn.Linear(4, 4), "slow": nn.Bilinear(4, 4, 3), "idle": nn.Linear(1, 1), "frozen": frozen}
+    parts = {"twice": nn.Linear(4, 4), "slow": Trilinear(4, 4, 3), "idle": nn.Linear(1, 1), "frozen": frozen}
     model = extend(Net(forward, **parts))
     report = explain(model(batch()[0]).sum())
     rows = table_rows(report)

@@ -170,13 +170,13 @@ def bilinear():
     model = Net(
         lambda m, x: m.mix(m.a(x).tanh(), m.b(x)), a=nn.Linear(5, 2), b=nn.Linear(5, 3), mix=nn.Bilinear(2, 3, 3)
     )
-    return classify(model, torch.randn(N, 5), by_rule=False)
+    return classify(model, torch.randn(N, 5))
 
 
 @problem
 def embedding_bag():
     model = Net(lambda m, ids: m.b(m.bag(ids).tanh()), bag=nn.EmbeddingBag(6, 2), b=nn.Linear(2, 3))
-    return classify(model, torch.randint(6, (N, 3)), by_rule=False, twice_differentiable=False)
+    return classify(model, torch.randint(6, (N, 3)), twice_differentiable=False)
 
 
 @problem

@@ -3,19 +3,28 @@
 import warnings
 
 import pytest
-from torch import nn
 from torch.testing import assert_close
 
 from curvext import SlowPathWarning, extend, extract
 from curvext.extensions import KFAC, BatchGrad, BatchL2Grad, DiagGGNExact
 from test.problems.base import Net
-from test.support import assert_works, batch, ggn_diagonals, gradients_by_loop, mlp, results, sample_losses, trainable
+from test.support import (
+    Trilinear,
+    assert_works,
+    batch,
+    ggn_diagonals,
+    gradients_by_loop,
+    mlp,
+    results,
+    sample_losses,
+    trainable,
+)
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 
 def with_bilinear():
-    return extend(mlp(Net(lambda self, h: self.f(h, h.tanh()), f=nn.Bilinear(5, 5, 5))))
+    return extend(mlp(Net(lambda self, h: self.f(h, h.tanh()), f=Trilinear(5, 5, 5))))
 
 
 def test_the_slow_path_is_exact_and_warns_once_with_parameter_reason_and_remedy():
@@ -26,7 +35,7 @@ def test_the_slow_path_is_exact_and_warns_once_with_parameter_reason_and_remedy(
         losses.sum().backward()
     (warning,) = caught
     assert warning.filename == __file__
-    assert all(phrase in str(warning.message) for phrase in ("1.f.weight:", "no rule", "Bilinear", "register_rule"))
+    assert all(phrase in str(warning.message) for phrase in ("1.f.weight:", "no rule", "Trilinear", "register_rule"))
     assert "bias" not in str(warning.message)
     assert_close((results(trainable(model), "grad_batch"), results(trainable(model), "diag_ggn_exact")), expected)
 

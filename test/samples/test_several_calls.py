@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from curvext import extend, extract
+from curvext import AssumptionWarning, extend, extract, samples
 from curvext.extensions import (
     GGNMP,
     KFLR,
@@ -99,7 +99,11 @@ def test_a_call_that_the_loss_does_not_use_does_not_count():
 )
 def test_parts_of_a_model_called_alone(positions, call):
     model, (x, y) = extend(mlp()), batch(*positions)
-    assert_grad_batch_is_right(model, sample_losses(call(model, x), y))
+    with pytest.warns(AssumptionWarning, match="N = 6 .* never called"):
+        assert_grad_batch_is_right(model, sample_losses(call(model, x), y))
+    with samples(x):
+        losses = sample_losses(call(model, x), y)
+    assert_grad_batch_is_right(model, losses)
 
 
 def test_layers_outside_the_extended_part_get_grad_only(positions):

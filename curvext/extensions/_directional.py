@@ -1,0 +1,99 @@
+"""Inner products of the per-sample gradients with given directions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvext._engine.quantity import Reader
+from curvext._engine.run import Run
+from curvext._errors import InputError
+from curvext._forms.convolution import Convolution
+from curvext._kernels.matmul import matmul
+from curvext._kernels.memory import chunk_size, spans
+from curvext._ranks import whole
+from curvext._reductions.custom import Block, Outers
+from curvext.extensions._base import Extension
+
+
+class DirectionalGrad(Extension):
+    """`grad_directional`, `[N, Q]`: gₙ·d for each of Q directions d.
+
+    For a lookup, and for a linear layer with few directions or few positions, no sample's gradient is formed. Where
+    forming one takes fewer products, it is reduced at once and never stored.
+
+    Args:
+        directions: For each parameter, or its name, a tensor `[Q, *p]`. A parameter that it lacks gets zeros.
+    """
+
+    savefield, per_sample, degree, is_linear = "grad_directional", True, 1, True
+
+    def __init__(self, directions: Mapping[Tensor, Tensor] | Mapping[str, Tensor]) -> None:
+        if not isinstance(directions, Mapping) or not directions:
+            raise TypeError("directions must map at least one parameter, or its name, to a tensor [Q, *p].")
+        self._directions: dict[Any, Tensor] = dict(directions.items())  # type: ignore[arg-type]
+        counts = {len(value) if isinstance(value, Tensor) and value.ndim else None for value in directions.values()}
+        if len(counts) > 1 or None in counts:
+            raise ValueError(
+                "Each of directions must be a tensor [Q, *p] with the same Q. For one direction, pass d[None]."
+            )
+        self._count: int = counts.pop()  # type: ignore[assignment]
+
+    def _states(self, run: Run, factor: float) -> Reader:
+        names = (
+            {name: p for model in run.graph.models for name, p in model.named_parameters(remove_duplicate=False)}
+            if any(isinstance(key, str) for key in self._directions)
+            else {}
+        )
+        known, self._by_parameter = set(map(id, run.graph.all_parameters)), {}
+        for key, direction in self._directions.items():
+            if id(parameter := names.get(key) if isinstance(key, str) else key) not in known or parameter is None:
+                label = repr(key) if isinstance(key, str) else f"a tensor {list(getattr(key, 'shape', ()))}"
+                raise InputError(
+                    f"directions has {label} as a key, which is no parameter of the model. Use model.parameters()."
+                )
+            if direction.shape[1:] != parameter.shape:
+                raise InputError(
+                    f"A direction has shape {list(direction.shape)} for a parameter of shape {list(parameter.shape)}. "
+                    "It must be [Q, *p]. For one direction, pass d[None]."
+                )
+            self._by_parameter[id(parameter)] = direction
+        return super()._states(run, factor)
+
+    def _of(self, parameter: Tensor, like: Tensor) -> Tensor | None:
+        direction = self._by_parameter.get(id(parameter))
+        return None if direction is None else whole(direction).to(like.device, like.dtype)
+
+    def reduce(self, block: Block) -> Tensor:
+        gradients = block.values[0]
+        if (directions := self._of(block.parameter, gradients)) is None:
+            return gradients.new_zeros(len(gradients), self._count)
+        size = block.parameter.numel()
+        return gradients.reshape(len(gradients), size) @ directions.reshape(self._count, size).T
+
+    def reduce_outers(self, outers: Outers) -> Tensor | None:
+        cotangents, (n, positions) = outers.cotangents[0], outers.inputs.shape[:2]
+        if (directions := self._of(outers.parameter, cotangents)) is None:
+            return cotangents.new_zeros(n, self._count)
+        if self._count * positions > 2 * (positions + 8 * self._count) or not self._count:
+            return None
+        left, right = (outers.inputs, cotangents) if outers.inputs_first else (cotangents, outers.inputs)
+        matrices = directions.reshape(self._count, left.shape[-1], right.shape[-1])
+        if left.shape[-1] > right.shape[-1]:  # The product comes out along the shorter side.
+            left, right, matrices = right, left, matrices.mT
+        parts = []
+        for span in spans(self._count, 4 * chunk_size(left.device) // max(left.numel(), 1)):
+            images = matmul(right.flatten(0, 1), matrices[span].flatten(0, 1).T)
+            parts.append(images.view(n, positions, span.stop - span.start, -1).mul_(left[:, :, None]).sum((1, 3)))
+        return torch.cat(parts, 1)
+
+    def reduce_lookups(self, outers: Outers) -> Tensor:
+        cotangents = outers.cotangents[0]
+        if (directions := self._of(outers.parameter, cotangents)) is None or not self._count:
+            return cotangents.new_zeros(len(cotangents), self._count)
+        tables = directions.reshape(self._count, len(outers.parameter), -1)
+        return torch.stack([(table[outers.inputs] * cotangents).sum((1, 2)) for table in tables], 1)
+
+    def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Tensor | None:
+        return None if id(parameter) in self._by_parameter else form.maps.new_zeros(form.n, self._count)
