@@ -1,5 +1,6 @@
 """The option `--device`, the order and grouping of tests, and the fixtures that several folders share."""
 
+import gc
 import re
 import traceback
 from contextlib import nullcontext
@@ -51,6 +52,10 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.xfail(reason=fault, strict=True))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk through all that was imported.
+
+
 def skip_what_the_device_lacks():
     """Skip a test that itself asks for it. If curvext asks for float64, that is a failure."""
     try:
@@ -70,7 +75,11 @@ pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(skip_
 
 @pytest.fixture(autouse=True)
 def seeded_on_the_device(request):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(
+        0
+    )  # `torch.manual_seed` takes milliseconds, to seed devices that are not there.
+    if devices.chosen.type != "cpu":
+        torch.get_device_module(devices.chosen.type).manual_seed(0)
     with nullcontext() if request.node.get_closest_marker("no_default_device") else devices.as_default():
         yield
 

@@ -4,7 +4,6 @@ With predictions f, J = df/dθ, g = dL/df and H = d²L/df², sample n owns some 
 its Gauss-Newton matrix is JₙᵀHₙJₙ.
 """
 
-from collections import defaultdict
 from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
@@ -136,21 +135,19 @@ class Reference:
 
     @cached_property
     def probes(self):
-        """Some flat indices into each parameter, since the Hessian's diagonal costs a pass per entry and sample."""
+        """Some flat indices into each parameter, since the Hessian's diagonal costs a pass per entry."""
         generator = torch.Generator().manual_seed(0)
         return {name: torch.randperm(p.numel(), generator=generator)[:2] for name, p in self.parameters.items()}
 
-    @cached_property
-    def hessian_diagonals(self):
-        """`[N, probes]` for each parameter."""
-        rows = defaultdict(list)
-        for owned in self.owns:
-            slopes = gradient((owned * self.g * self.f).sum(), list(self.parameters.values()), create_graph=True)
-            for name, slope in self.split(slopes).items():
-                bends = [gradient(slope.flatten()[i], [self.parameters[name]])[i] for i in self.probes[name]]
-                rows[name].append(torch.stack(bends))
-        ggn = self.split(self.ggn_diagonals)
-        return {name: ggn[name].reshape(self.n, -1)[:, i] + torch.stack(rows[name]) for name, i in self.probes.items()}
+    def hessian_diagonals(self, weights):
+        """Return Σₙ wₙ diag Hₙ at the probes. With random weights, one pass judges the diagonals of all samples."""
+        weighted = (weights @ self.owns * self.g * self.f).sum()
+        slopes = self.split(gradient(weighted, list(self.parameters.values()), create_graph=True))
+        ggn, found = self.split(weights @ self.ggn_diagonals), {}
+        for name, p in self.parameters.items():
+            bends = [gradient(slopes[name].flatten()[i], [p])[i] for i in self.probes[name]]
+            found[name] = ggn[name].flatten()[self.probes[name]] + torch.stack(bends)
+        return found
 
     def hessian_products(self, vectors):
         slopes = self.split(gradient(self.loss, list(self.parameters.values()), create_graph=True))

@@ -210,6 +210,6 @@ class Sides:
         else:
             a, copies = self.a, self.members.sum(0).clamp(min=1)
         divisor = len(self.owns) if approx == "backpack" else copies.sum().clamp(min=1)
-        A = torch.einsum("r,rgi,rgj->ij", copies.double(), a, a) / a.shape[1] / divisor
+        A = (copies[:, None, None] * a).flatten(0, 1).T @ a.flatten(0, 1) / a.shape[1] / divisor
         A = A.diagonal() if self.is_table else A
         return [A, B] if self.inputs_first else [B, A]

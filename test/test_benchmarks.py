@@ -8,7 +8,7 @@ import torch
 from benchmarks import table
 from benchmarks.agreement import MissingResult, WrongValue, require_agreement
 from benchmarks.contenders import CONTENDERS
-from benchmarks.isolation import Failure, isolated
+from benchmarks.isolation import Failure, isolated, preload
 from benchmarks.quantities import QUANTITIES
 from benchmarks.record import Record
 from benchmarks.trial import Trial
@@ -38,6 +38,7 @@ def test_check_needs_every_parameter():
 
 
 def test_a_failing_process_is_reported():
+    preload(["benchmarks.trial"])  # Or each process imports torch anew.
     with pytest.raises(Failure, match="out of memory"):
         isolated(torch.empty, 2**40)
     with pytest.raises(Failure, match="time limit"):

@@ -92,7 +92,7 @@ def test_the_trace_is_unbiased_and_its_standard_error_is_the_real_one(name):
     estimates, claimed = torch.tensor([trace(matrix, products=24) for _ in range(runs)], dtype=torch.float64).T
     errors = estimates - matrix.trace()
     assert errors.mean().abs() < 3 * errors.std() / runs**0.5
-    assert claimed.norm() / errors.norm() == pytest.approx(1, abs=0.2)
+    assert float(claimed.norm() / errors.norm()) == pytest.approx(1, abs=0.2)
     assert (errors.abs() < 2 * claimed).double().mean() > 0.87
 
 

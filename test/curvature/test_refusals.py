@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from curvext import SlowPathWarning, extend, extract
 from curvext.extensions import HMP, KFRA, BatchDiagHessian, DiagGGNExact, DiagHessian, SqrtGGNExact, SqrtGGNMC
-from test.problems.base import Net
+from test.problems.base import Net, has_second_derivative
 from test.support import (
     Apply,
     N,
@@ -76,6 +76,8 @@ NO_SECOND_DERIVATIVE = {
 
 @pytest.mark.parametrize("function", NO_SECOND_DERIVATIVE)
 def test_without_a_second_derivative_the_hessian_is_refused_and_the_ggn_works(function):
+    if function == "cdist" and has_second_derivative(torch.cdist, (N, 5), (5, 5)):
+        pytest.skip("This torch has the second derivative.")
     model, (x, y) = extend(mlp(Apply(NO_SECOND_DERIVATIVE[function]))), batch()
     with warnings.catch_warnings(action="ignore", category=SlowPathWarning):
         assert_refused(model, F.cross_entropy(model(x), y), DiagHessian(), "no second derivative", "module '1'")

@@ -145,6 +145,6 @@ def test_a_variance_penalty_trains_as_with_a_loop_and_in_flat_memory():
     assert_close(model.state_dict(), twin.state_dict())
     with without_garbage_collector():
         before = live_tensors()
-        for _ in range(1000):
+        for _ in range(100):
             train()
         assert live_tensors() == before

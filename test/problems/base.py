@@ -119,6 +119,17 @@ def problem(make):
     return make
 
 
+def has_second_derivative(function, *shapes):
+    """For operations that have one only in some releases of torch."""
+    inputs = [torch.full(shape, 0.1 * i, device="cpu", requires_grad=True) for i, shape in enumerate(shapes)]
+    slopes = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+    try:
+        torch.autograd.grad(sum(slope.sum() for slope in slopes), inputs)
+    except RuntimeError:
+        return False
+    return True
+
+
 def parameter(*shape):
     return nn.Parameter(0.5 * torch.randn(shape))
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from test.problems.base import N, Net, chain, classify, headed, mlp, parameter, problem
+from test.problems.base import N, Net, chain, classify, has_second_derivative, headed, mlp, parameter, problem
 
 
 @problem
@@ -66,7 +66,8 @@ def radial_basis_functions():
 @problem
 def prototypes_by_cdist():
     model = Net(lambda m, x: -torch.cdist(m.a(x), m.prototypes), a=nn.Linear(5, 2), prototypes=parameter(3, 2))
-    return classify(model, torch.randn(N, 5), by_rule=False, twice_differentiable=False)
+    is_smooth = has_second_derivative(torch.cdist, (N, 2), (3, 2))
+    return classify(model, torch.randn(N, 5), by_rule=False, twice_differentiable=is_smooth)
 
 
 @problem

@@ -1,10 +1,12 @@
 """Blocks from image models."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from test.problems.base import N, Net, headed, parameter, problem, regress
+from test.problems.base import N, Net, has_second_derivative, headed, parameter, problem, regress
 
 
 @problem
@@ -91,7 +93,9 @@ def spatial_transformer():
         grid = F.affine_grid(m.locate(x.flatten(1)).view(-1, 2, 3), [len(x), 1, 2, 2], align_corners=False)
         return F.grid_sample(m.a(x), grid, align_corners=False)
 
-    return headed(body, torch.randn(N, 1, 2, 2), parts={"locate": nn.Linear(4, 6), "a": nn.Conv2d(1, 1, 1)})
+    is_smooth = has_second_derivative(partial(F.grid_sample, align_corners=False), (1, 1, 2, 2), (1, 2, 2, 2))
+    x, parts = torch.randn(N, 1, 2, 2), {"locate": nn.Linear(4, 6), "a": nn.Conv2d(1, 1, 1)}
+    return headed(body, x, parts=parts, twice_differentiable=is_smooth)
 
 
 @problem
