@@ -180,6 +180,12 @@ def cauchy_loss_is_indefinite():
 
 
 @problem
+def indefinite_loss_over_positions():
+    model = nn.Sequential(nn.Embedding(3, 3), nn.Conv1d(2, 2, 2), nn.Tanh(), nn.Linear(2, 1))
+    return Problem(model, (labels(N, 2),), lambda f, y: (f - y).square().log1p().mean(), 2 * torch.randn(N, 2, 1))
+
+
+@problem
 def negated_cross_entropy():
     return scored(lambda f, y: -F.cross_entropy(f, y), labels())
 

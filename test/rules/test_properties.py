@@ -14,6 +14,7 @@ from curvext import _matmul, _memory
 from curvext._forms import correlation, factored, moment, reductions
 from curvext._layers import normalization
 from test import devices
+from test.problems import PROBLEMS
 from test.problems.base import InputFirst, Net, chain, classify, parameter
 from test.trial import FIRST_ORDER, Trial
 
@@ -115,6 +116,22 @@ FAMILIES = {
 def test_convolutions(as_large, family, data, n, chunk, approx):
     kind, options, size = data.draw(FAMILIES[family])
     check(lambda: projected(kind(**options), torch.randn(n, options["in_channels"], *size)), chunk, approx, as_large)
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"padding": (2, 1), "dilation": (2, 1), "groups": 2}], ids=str)
+def test_correlations_at_the_corners_of_an_image(options):
+    """Two margins overlap there, which few random layers reach."""
+    channels = 16 * options.get("groups", 1)
+    check(
+        lambda: projected(nn.Conv2d(channels, 2, 3, **options), torch.randn(2, channels, 4, 3)), 2**20, "expand", True
+    )
+
+
+@both_routes
+@pytest.mark.parametrize("chunk", [2**20, 4])
+@pytest.mark.parametrize("approx", ["expand", "reduce"])
+def test_negative_curvature_keeps_its_sign(as_large, chunk, approx):
+    check(PROBLEMS["indefinite_loss_over_positions"], chunk, approx, as_large)
 
 
 @both_routes
