@@ -63,8 +63,8 @@ def skip_what_the_device_lacks():
     except (TypeError, NotImplementedError) as error:
         files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
         in_package = any(file.is_relative_to(ROOT / "curvext") for file in files)
-        if not devices.chosen.has_float64 and "support float64" in str(error) and not in_package:
-            pytest.skip("The test needs float64, which the device lacks.")
+        if "support float64" in str(error) and not in_package:
+            devices.require_float64()
         if devices.chosen.type == "sim" and re.search("'Sparse(sim|PrivateUse1)' backend|SparseTensorImpl", str(error)):
             pytest.skip("The stand-in has no sparse tensors.")
         raise

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,6 +35,11 @@ def as_default():
         if chosen.type != "cpu":
             stack.enter_context(torch.device(chosen.type))
         yield
+
+
+def require_float64():
+    if not chosen.has_float64:
+        pytest.skip("This needs float64, which the device lacks.", allow_module_level=True)
 
 
 def moved(value, convert):

@@ -9,7 +9,10 @@ from torch.testing import assert_close
 
 from curvext.operators import GGN, Hessian
 from curvext.spectrum import density, plot_density, top_eigenpairs, trace
+from test.devices import require_float64
 from test.test_operators import cut, problem, reference
+
+require_float64()
 
 RANKS = torch.arange(1, 151, dtype=torch.float64)
 SPECTRA = {

@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from curvext import UnsupportedError
 from curvext._data import Data
 from test.datasets.problems import cut
+from test.devices import require_float64
+
+require_float64()
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
 CUTS = {"uneven": [5, 2, 4, 1], "ignored first": [1, 6, 5], "single samples": [1] * 12}
