@@ -1,5 +1,6 @@
 """The option `--device`, the order and grouping of tests, and the fixtures that several folders share."""
 
+import gc
 import re
 import traceback
 from contextlib import nullcontext
@@ -47,6 +48,10 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(problems[0] if problems else item.module.__name__))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk through all that was imported.
+
+
 def skip_what_the_device_lacks():
     """Skip a test that itself asks for it. If curvext asks for float64, that is a failure."""
     try:
@@ -54,8 +59,8 @@ def skip_what_the_device_lacks():
     except (TypeError, NotImplementedError) as error:
         files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
         in_package = any(file.is_relative_to(ROOT / "curvext") for file in files)
-        if not devices.chosen.has_float64 and "support float64" in str(error) and not in_package:
-            pytest.skip("The test needs float64, which the device lacks.")
+        if "support float64" in str(error) and not in_package:
+            devices.require_float64()
         if devices.chosen.type == "sim" and re.search("'Sparse(sim|PrivateUse1)' backend|SparseTensorImpl", str(error)):
             pytest.skip("The stand-in has no sparse tensors.")
         raise
@@ -66,7 +71,11 @@ pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(skip_
 
 @pytest.fixture(autouse=True)
 def seeded_on_the_device(request):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(
+        0
+    )  # `torch.manual_seed` takes milliseconds, to seed devices that are not there.
+    if devices.chosen.type != "cpu":
+        torch.get_device_module(devices.chosen.type).manual_seed(0)
     with nullcontext() if request.node.get_closest_marker("no_default_device") else devices.as_default():
         yield
 
