@@ -9,6 +9,7 @@ from curvext._plan.explanation import explain
 from curvext._rules.user import register_rule
 from curvext._verify.report import verify
 from curvext.extensions._base import Extension
+from curvext.utils._cleanup import memory_cleanup
 
 __all__ = [
     "AssumptionWarning",
@@ -22,6 +23,7 @@ __all__ = [
     "extend",
     "extensions",
     "extract",
+    "memory_cleanup",
     "register_rule",
     "samples",
     "unextend",

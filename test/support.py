@@ -54,7 +54,7 @@ def sample_losses(logits, labels):
 def every_extension():
     kinds = [getattr(extensions, name) for name in extensions.__all__]
     options = {extensions.ClippedGrad: [0.1], extensions.ProjectedGrad: [4]}
-    return [kind(*options.get(kind, ())) for kind in kinds if kind is not extensions.DirectionalGrad]
+    return [kind(*options.get(kind, ())) for kind in kinds if kind not in (extensions.DirectionalGrad, extensions.HBP)]
 
 
 def name_of(value):

@@ -14,8 +14,8 @@ from curvext import extend, extract
 from curvext.extensions import BatchGrad
 from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_from_plist
 from curvext.hessianfree.hvp import hessian_vector_product
-from curvext.hessianfree.lop import L_op
-from curvext.hessianfree.rop import R_op
+from curvext.hessianfree.lop import L_op, transposed_jacobian_vector_product
+from curvext.hessianfree.rop import R_op, jacobian_vector_product
 
 
 def flat(tensors):
@@ -64,6 +64,10 @@ def test_products_match_dense_matrices_on_one_graph(net):
     v, w = flat(net.v), torch.randn_like(net.output)
     assert_product(R_op(net.output, net.params, net.v), net.jacobian @ v, [net.output])
     assert_product(L_op(net.output, net.params, w), net.jacobian.T @ w.flatten(), net.params)
+    assert_product(jacobian_vector_product(f=net.output, x=net.params, v=net.v), net.jacobian @ v, [net.output])
+    assert_product(
+        transposed_jacobian_vector_product(net.output, net.params, w), w.flatten() @ net.jacobian, net.params
+    )
     assert_product(hessian_vector_product(net.loss, net.model.parameters(), net.v), net.hessian @ v, net.params)
     assert_product(ggn_vector_product(net.loss, net.output, net.model, net.v), net.ggn @ v, net.params)
     assert all(p.grad is None for p in net.params)

@@ -1,5 +1,6 @@
 """Carrying the averaged curvature down a chain, and reading the factors off it."""
 
+from collections.abc import Mapping
 from math import prod
 
 import torch
@@ -8,7 +9,7 @@ from opt_einsum import contract
 from torch import Tensor
 
 from curvext._curvature.objective import Objective
-from curvext._curvature.sources import ExactRoot
+from curvext._curvature.sources import Source
 from curvext._forms.base import Form
 from curvext._kernels.memory import at_least_float32, chunk_size, clone, spans
 from curvext._kernels.moment import Moment
@@ -42,9 +43,10 @@ class Descent:
     def result(self, index: int) -> list[Tensor]:
         return self.direct.pop(index, None) or self.factors[index].result()
 
-    def descend(self) -> None:
+    def descend(self, source: Source, residuals: Mapping[Edge, Tensor]) -> None:
+        """Start from Σ ±ssᵀ over the source's columns, and add a diagonal at each tensor that has a residual."""
         curvature = None
-        for columns, place in ExactRoot().sweeps(self.objective):
+        for columns, place in source.sweeps(self.objective):
             (root,) = columns.values()
             rows = root.reshape(len(root) * self.n, -1)
             term = Moment(rows.shape[1]).add_rows(rows, place.sign).result()
@@ -58,6 +60,8 @@ class Descent:
                     self._by_columns(link, curvature)
                 if link.input:
                     curvature = _average_through(self.graph, link, link.input, curvature, self.n)
+            if link.input and link.input in residuals:
+                curvature = curvature + residuals[link.input].diag()
 
     def _by_partial_sums(self, op: Op, curvature: Tensor) -> bool:
         """For an ordinary linear or convolution layer, read B and the bias's block off G."""

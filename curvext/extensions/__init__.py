@@ -16,6 +16,7 @@ from curvext.extensions._ggn import (
     SqrtGGNMC,
 )
 from curvext.extensions._gradients import BatchDotGrad, BatchGrad, BatchL2Grad, SumGradSquared
+from curvext.extensions._hbp import HBP
 from curvext.extensions._hessian import BatchDiagHessian, DiagHessian
 from curvext.extensions._jacobians import Jacobian, TangentKernel
 from curvext.extensions._kfra import KFRA
@@ -26,6 +27,7 @@ from curvext.extensions._variance import Variance
 
 __all__ = [
     "GGNMP",
+    "HBP",
     "HMP",
     "KFAC",
     "KFLR",

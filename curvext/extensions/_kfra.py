@@ -1,6 +1,7 @@
 """Kronecker factors from a curvature matrix that is averaged over the samples at each layer."""
 
-from curvext._curvature.objective import require_predictions
+from functools import partial
+
 from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
 from curvext._kfra.chain import find_chain
@@ -21,7 +22,7 @@ class KFRA(Extension):
     _unmergeable = "it averages over the whole batch at each layer, before the next. Use KFLR or KFAC"
 
     def _request(self, run: Run) -> Reader:
-        require_predictions(run.graph, run.plan.cut)
+        source = self._source(run)
         descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.workshop)
-        run.before_pass(descent.descend)
+        run.before_pass(partial(descent.descend, source, {}))
         return descent.result

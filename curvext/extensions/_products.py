@@ -10,7 +10,6 @@ from torch import Tensor
 from curvext._curvature.hessian import Curvature
 from curvext._curvature.jacobian import Jacobian, pull_back
 from curvext._curvature.objective import Objective, require_predictions
-from curvext._curvature.residual import Bends
 from curvext._curvature.sources import ExactRoot
 from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
@@ -18,6 +17,7 @@ from curvext._errors import UnsupportedError
 from curvext._forms.base import Form
 from curvext._kernels.memory import Scratch
 from curvext._plan.collector import Collector
+from curvext._plan.model_graph import ModelGraph
 from curvext._sweep.ops import Edge
 from curvext._sweep.second_order import (
     NoSecondDerivative,
@@ -25,6 +25,8 @@ from curvext._sweep.second_order import (
     require_twice_differentiable,
 )
 from curvext._sweep.sweep import Bundle, add_into, map_columns, sweep
+from curvext._torch.tensors import version_of
+from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
@@ -44,18 +46,44 @@ class _Product(Extension):
 
     def _request(self, run: Run) -> Reader:
         run.call.retain_graph = True
-        multiply, parameters = self._multiplier(run.objective), run.parameters
+        multiply, parameters = _guarded(self._multiplier(run.objective), run.graph, self.savefield), run.parameters
         reached = set(run.plan.leaves.values()) if run.n and run.plan.cut.predictions else set()
         return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)
 
 
 @torch.no_grad()
 def _checked(multiply: BlockProduct | None, index: int, shape: torch.Size, vectors: Tensor) -> Tensor:
+    if vectors.shape == shape:
+        return _checked(multiply, index, shape, vectors[None])[0]
     if vectors.ndim != len(shape) + 1 or vectors.shape[1:] != shape:
-        raise ValueError(
-            f"Expected vectors of shape {['V', *shape]}, not {list(vectors.shape)}. For a single one, pass v[None]."
-        )
+        raise ValueError(f"Expected shape {list(shape)} or {['V', *shape]}, not {list(vectors.shape)}.")
     return multiply(index, vectors) if multiply and len(vectors) else torch.zeros_like(vectors)
+
+
+def _guarded(multiply: BlockProduct, graph: ModelGraph, savefield: str) -> BlockProduct:
+    """Return a product that names the parameter, if it fails because one was changed in place."""
+    versions = [version_of(parameter) for parameter in graph.parameters]
+    # Autograd refuses a saved tensor that has changed, but a checkpoint would recompute from the new values.
+    recomputes = any(graph[op].checkpointed for op in graph.ops)
+
+    def require_unchanged() -> None:
+        for name, parameter, version in zip(graph.names, graph.parameters, versions):
+            if version_of(parameter) != version:
+                raise UnsupportedError(
+                    f"{name} was changed in place after the backward pass, and {savefield} needs its old value. "
+                    "Take all products before the optimizer's step, or run the forward and backward pass again."
+                )
+
+    def guarded(index: int, vectors: Tensor) -> Tensor:
+        if recomputes:
+            require_unchanged()
+        try:
+            return multiply(index, vectors)
+        except RuntimeError:
+            require_unchanged()
+            raise
+
+    return guarded
 
 
 def _column_by_column(multiply: Callable[[int, Tensor], Tensor]) -> BlockProduct:
@@ -105,11 +133,17 @@ def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
 class GGNMP(_Product):
     """`ggnmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of JᵀHJ.
 
-    It is valid until the parameters change. It keeps the graph, and with it the parameters, until it is
-    overwritten, deleted or removed by `unextend`.
+    It also takes a single vector `p`. It keeps the graph, and with it the parameters, until it is overwritten,
+    deleted or removed by `unextend`. Once a parameter that it needs has changed, it raises `UnsupportedError`.
+
+    Args:
+        savefield: The attribute to store it under.
     """
 
     savefield = "ggnmp"
+
+    def __init__(self, savefield: str = "ggnmp") -> None:
+        self.savefield = savefield
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
         return reference.entries(result(reference.units[index]), index).diagonal(), reference.ggn(ExactRoot())[
@@ -135,11 +169,17 @@ class GGNMP(_Product):
 class HMP(_Product):
     """`hmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of d²L/dθ².
 
-    It is valid until the parameters change. It keeps the graph, and with it the parameters, until it is
-    overwritten, deleted or removed by `unextend`.
+    It also takes a single vector `p`. It keeps the graph, and with it the parameters, until it is overwritten,
+    deleted or removed by `unextend`. Once a parameter that it needs has changed, it raises `UnsupportedError`.
+
+    Args:
+        savefield: The attribute to store it under.
     """
 
     savefield = "hmp"
+
+    def __init__(self, savefield: str = "hmp") -> None:
+        self.savefield = savefield
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
         return reference.entries(result(reference.units[index]), index).diagonal(), reference.hessian(False)[index][0]
@@ -168,29 +208,20 @@ class PCHMP(_Product):
 
     Args:
         modify: The function m. `"clip"` sets negative curvature to zero, and `"abs"` flips it.
+        savefield: The attribute to store it under, so that one pass can give both.
     """
 
     savefield = "pchmp"
 
-    def __init__(self, modify: Literal["clip", "abs"] = "clip") -> None:
+    def __init__(self, modify: Literal["clip", "abs"] = "clip", *, savefield: str = "pchmp") -> None:
         if modify not in ("clip", "abs"):
             raise ValueError(f"modify must be 'clip' or 'abs', not {modify!r}.")
-        self.modify = modify
+        self.modify, self.savefield = modify, savefield
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
-        require_twice_differentiable(objective.graph, (op for op in objective.cut.model if op.reach))
-        bends, diagonals = Bends(objective.plan), {}  # type: ignore[var-annotated]
-        culprits = list(bends.general)
-        for op, root in bends.roots(objective):
-            if culprits or root.members is not None:
-                culprits.append(op)
-                break
-            for edge, diagonal in root.split(root.weights[None]).items():
-                add_into(diagonals, edge, diagonal.abs() if self.modify == "abs" else diagonal.clamp(min=0))
-        if culprits:
-            raise UnsupportedError(
-                f"PCHMP modifies the curvature of elementwise activations, but {culprits[0]} in "
-                f"{objective.graph.locate(culprits[0])} adds curvature of another kind. Use GGNMP, which is "
-                "never negative for a convex loss, or HMP."
-            )
+        diagonals: dict[Edge, Tensor] = {}
+        for edge, diagonal in activation_curvatures(
+            objective, "PCHMP", "Use GGNMP, which is never negative for a convex loss, or HMP."
+        ):
+            add_into(diagonals, edge, MODIFICATIONS[self.modify](diagonal))
         return _sandwich(objective, diagonals)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from curvext.hessianfree._autograd import Tensors, as_results, as_variables, as_vector, pull_back
 
-__all__ = ["R_op"]
+__all__ = ["R_op", "jacobian_vector_product"]
 
 
 def R_op(ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detach: bool = True) -> tuple[Tensor, ...]:
@@ -27,3 +27,10 @@ def R_op(ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detac
     ws = [torch.zeros_like(y, requires_grad=True) for y in ys]
     transposed = pull_back(ys, xs, ws, create_graph=True, retain_graph=retain_graph)
     return pull_back(transposed, ws, vs, create_graph=not detach)
+
+
+def jacobian_vector_product(
+    f: Tensors, x: Tensors, v: Tensors, retain_graph: bool = True, detach: bool = True
+) -> tuple[Tensor, ...]:
+    """Compute Jv, where J = d`f`/d`x`. It is `R_op` with other names for the arguments."""
+    return R_op(f, x, v, retain_graph, detach)
