@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from curvext._errors import UnsupportedError
-from curvext._torch.modules import is_sharded
+from curvext._torch.sharding import is_distributed, is_sharded
 
 T = TypeVar("T")
 Group = Optional["dist.ProcessGroup"]  # Some builds of torch lack the class.
@@ -15,7 +15,10 @@ Group = Optional["dist.ProcessGroup"]  # Some builds of torch lack the class.
 def replica(model: nn.Module) -> nn.Module:
     """This rank's whole model, without a wrapper that communicates in each pass and would hang on unequal shards."""
     if is_sharded(model):
-        raise UnsupportedError("Under FSDP no rank holds the whole parameters. Use DistributedDataParallel instead.")
+        raise UnsupportedError(
+            "This needs all parameters at once, but under FSDP no rank holds them. Use DistributedDataParallel. "
+            "extract, accumulate and ekfac work with fully_shard."
+        )
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
@@ -35,5 +38,17 @@ def gather(value: T, group: Group) -> list[T]:
     return values
 
 
+def sum_like(parameter: Tensor, tensor: Tensor, group: Group) -> Tensor:
+    """Add up a tensor in a parameter's shape over the ranks, and shard it as the parameter is."""
+    if not is_distributed(parameter):
+        return sum_over_ranks(tensor.contiguous(), group)
+    from torch.distributed.tensor import DTensor, Partial
+
+    assert isinstance(parameter, DTensor)
+    terms = DTensor.from_local(tensor.contiguous(), parameter.device_mesh, [Partial()] * parameter.device_mesh.ndim)
+    return terms.redistribute(placements=parameter.placements).to(parameter.device)
+
+
 def whole(tensor: Tensor) -> Tensor:
-    return tensor
+    """Gather a `DTensor`, for which all ranks must call this."""
+    return tensor.full_tensor() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curvext._curvature.root import Columns, Root
 from curvext._kernels.cache import remembered
-from curvext._kernels.memory import at_least_float32, chunk_size, spans
+from curvext._kernels.memory import chunk_size, spans
 from curvext._samples.codes import noise
 from curvext._samples.owners import Owners
 from curvext._sweep.ops import Edge, Shape
@@ -26,7 +26,8 @@ class SoftmaxRoot(Root):
         self.edge, self.axis, self.log_p, self.classes = edge, axis, log_p, log_p.shape[-1]
 
     def log_rows(self) -> Tensor:
-        return at_least_float32(self.log_p).reshape(-1, self.classes)
+        rows = self.log_p.reshape(-1, self.classes)
+        return rows if rows.itemsize >= 4 else rows.log_softmax(1, torch.float32)  # Rounded, they do not add up to 1.
 
     def _shaped(self, columns: Tensor) -> Columns:
         return {self.edge: columns.view(-1, *self.log_p.shape).movedim(-1, 1 + self.axis)}

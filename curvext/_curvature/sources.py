@@ -30,26 +30,21 @@ class Source:
 
 @dataclass(frozen=True)
 class Gradient(Source):
-    """The gradient. It needs no sweep, since autograd's own pass carries it."""
-
-    has_one_column = True
-
-    def sweeps(self, objective: Objective) -> Sweeps:
-        return iter(())
-
-
-GRADIENT = Gradient()
-
-
-@dataclass(frozen=True)
-class SweptGradient(Source):
-    """The gradient, for what must be known before autograd's pass."""
+    """The gradient. Autograd's own pass carries it, so it is swept only if the model is sharded."""
 
     has_one_column = True
 
     def sweeps(self, objective: Objective) -> Sweeps:
         if columns := objective.gradient():
             yield columns, Place()
+
+
+GRADIENT = Gradient()
+
+
+@dataclass(frozen=True)
+class SweptGradient(Gradient):
+    """The gradient, for what must be known before autograd's pass."""
 
 
 @dataclass(frozen=True)

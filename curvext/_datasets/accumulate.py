@@ -42,6 +42,7 @@ def accumulate(
         reduction: As for `curvext.operators.Hessian`, where the loss does not show how batches combine.
         progress: Whether to show a progress bar.
         group: A process group whose ranks each hold a shard. All get the result for the shards in rank order.
+            For a model under `fully_shard` it is that of its mesh, and sums in a parameter's shape stay sharded.
 
     Returns:
         `{savefield: {parameter name: value}}` for the trainable parameters, in plain tensors, lists and dicts.
@@ -49,8 +50,8 @@ def accumulate(
     require_extensions(extensions)
     if not extensions:
         raise ValueError("accumulate needs at least one extension, such as Variance(), after `data`.")
-    batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group)
-    parameters = trainable(batches.model, params)
+    batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group, takes_shards=True)
+    group, parameters = batches.group, trainable(batches.model, params)
     mergers = {extension.savefield: extension._merger(parameters, group) for extension in extensions}
     divisor = feed_data(batches, list(mergers.values()), "Accumulating", allow_coupling)
     if again := {field: second for field, merger in mergers.items() if (second := merger.second_try(divisor))}:

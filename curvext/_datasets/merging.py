@@ -1,6 +1,6 @@
 """What a merger is, and how a backward pass feeds it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,7 @@ from curvext._engine.results import remove_results
 from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
 from curvext._ranks import Group
+from curvext._sweep.lockstep import Lockstep
 
 Parameters = Mapping[str, Tensor]
 Adder = Callable[[str, int], None]  # Takes in the result of a parameter, given its name and its index in the run.
@@ -28,7 +29,13 @@ class Merger:
     """One extension's running result, on one rank.
 
     The whole loss is Σ (weight / divisor) · batch loss, and the divisor is known only at the end.
+
+    Attributes:
+        lockstep: That of a sharded model. It keeps the sums in the parameters' shapes, under `key`.
     """
+
+    lockstep: Lockstep | None = None
+    key: Hashable = None
 
     def __init__(self, extension: Quantity, parameters: Parameters, group: Group) -> None:
         self.extension, self.parameters, self.group = extension, parameters, group
@@ -48,7 +55,8 @@ class Merger:
     def zeros(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
         parameter = self.parameters[name]
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        return torch.zeros(parameter.shape if shape is None else tuple(shape), dtype=dtype, device=parameter.device)
+        device = self.lockstep.device if self.lockstep else parameter.device
+        return torch.zeros(parameter.shape if shape is None else tuple(shape), dtype=dtype, device=device)
 
 
 class Accumulation(Quantity):
@@ -105,15 +113,18 @@ def feed_data(data: Data, mergers: Sequence[Merger], description: str, allow_cou
             if not compute(loss, None, parameters, lambda _: [Accumulation(mergers, weight)], allow_coupling):
                 raise UnsupportedError(_REPLACED)
 
+    for place, merger in enumerate(mergers):
+        merger.lockstep, merger.key = data.lockstep, (description, place)
     with torch.enable_grad(), extended(data.model):
         return data.run(lambda forward: forward(), feed, description, uncounted=feed).divisor
 
 
 def trainable(model: nn.Module, params: Iterable[Tensor] | None = None) -> dict[str, Tensor]:
     """Return the trainable parameters by name: all, or those among `params`."""
-    named: dict[str, Tensor] = dict(model.named_parameters())
+    stored = lockstep.sharded if (lockstep := Lockstep.of([model])) else {}
+    named: dict[str, Tensor] = {name: stored.get(id(p), p) for name, p in model.named_parameters()}
     if params is not None:
-        chosen = set(map(id, [params] if isinstance(params, Tensor) else params))
+        chosen = {id(stored.get(id(p), p)) for p in ([params] if isinstance(params, Tensor) else params)}
         if not chosen <= set(map(id, named.values())):
             raise ValueError(
                 "`params` holds something that is no parameter of the model. Pick from `model.parameters()`."

@@ -1,7 +1,7 @@
 """A pass over all batches on all ranks."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from curvext._datasets.terms import Term, read_terms
 from curvext._datasets.weights import LossReduction, Weigher, coarsest_epsilon, rounding
 from curvext._errors import UnsupportedError, warn
 from curvext._ranks import Group, gather, replica
+from curvext._sweep.lockstep import Lockstep
 from curvext._torch.modules import BatchNorm
 
 T = TypeVar("T")
@@ -49,6 +50,10 @@ class Data:
 
     The loss of the whole data set is Σ (weight / divisor) · batch loss. So a result that is of degree k in the loss
     combines as Σ weightᵏ · result / divisorᵏ.
+
+    Args:
+        takes_shards: Whether the model may be sharded, which it can be if only sweeps run on its graphs.
+        weighs_alone: Whether a batch that is the whole data set gets its true weight too, and not just 1.
     """
 
     def __init__(
@@ -60,12 +65,16 @@ class Data:
         reduction: LossReduction = None,
         progress: bool = False,
         group: Group = None,
+        takes_shards: bool = False,
+        weighs_alone: bool = False,
     ) -> None:
-        self.model = replica(model)
+        self.lockstep = Lockstep.of([model]) if takes_shards else None
+        self.model, self._weighs_alone = model if self.lockstep else replica(model), weighs_alone
+        group = self.lockstep.group if self.lockstep and group is None else group
         if (param := next(self.model.parameters(), None)) is None:
             raise ValueError("The model has no parameters.")
         self._loss_fn, self._batches, self._progress, self.group = loss_fn, batches, progress, group
-        self._device = param.device
+        self._device = self.lockstep.device if self.lockstep else param.device
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
@@ -84,7 +93,8 @@ class Data:
         """
         shard = _Shard()
         try:
-            self._run_shard(compute, collect, description, uncounted, shard)
+            with self.lockstep.together() if self.lockstep else nullcontext():
+                self._run_shard(compute, collect, description, uncounted, shard)
         except (UnsupportedError, ValueError, TypeError) as error:
             if self.group is None:
                 raise
@@ -117,7 +127,7 @@ class Data:
         shard: _Shard,
     ) -> None:
         # One batch is the whole data set, whatever the loss.
-        alone = self.group is None and length_hint(self._batches) == 1
+        alone = self.group is None and not self._weighs_alone and length_hint(self._batches) == 1
         epsilon = coarsest_epsilon(self.model)
         for item in tqdm(self._batches, description, leave=None, unit=" batches", disable=not self._progress):
             batch = Batch.load(item, self._device)

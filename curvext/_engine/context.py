@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from curvext._engine.gradient_pass import BackwardCall, tensor_of
+from curvext._engine.publisher import Hook
 from curvext._engine.quantity import Quantity
 from curvext._engine.results import remove_results
 from curvext._engine.run import Run
+from curvext._engine.sharded import ShardedRun
 from curvext._errors import UnsupportedError
 from curvext._plan.audit import audit
 from curvext._plan.explanation import describe
@@ -113,11 +115,30 @@ class extract(Interceptor):  # noqa: N801
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
-        plan = make_plan(graph, self._allow_coupling)
-        if self._debug:
-            print(describe(graph, plan))
+        return _execute(graph, call, lambda _: self._extensions, self._allow_coupling, self._hook, self._debug)
+
+
+def _execute(
+    graph: ModelGraph,
+    call: BackwardCall,
+    make: Callable[[Run], Sequence[Quantity]],
+    allow_coupling: bool,
+    hook: Hook | None = None,
+    debug: bool = False,
+) -> Any:
+    run = None
+    try:
         with graph.locating():
-            return Run(graph, plan, call, self._hook, self._allow_coupling).execute(self._extensions)
+            with graph.sweeping(backward_follows=call.wants_gradients):
+                plan = make_plan(graph, allow_coupling)
+                if debug:
+                    print(describe(graph, plan))
+                run = (ShardedRun if graph.lockstep else Run)(graph, plan, call, hook, allow_coupling)
+                run.prepare(make(run))
+            return run.finish(stores=call.wants_gradients)
+    finally:
+        if run is not None:
+            run.close()
 
 
 def compute(
@@ -135,9 +156,7 @@ def compute(
             audit(graph)
             return False
         call = BackwardCall([output], default_cotangents([output], [cotangent]), wants_gradients=False)
-        with graph.locating():
-            run = Run(graph, make_plan(graph, allow_coupling), call, allow_coupling=allow_coupling)
-            run.execute(make(run), stores=False)
+        _execute(graph, call, make, allow_coupling)
     return True
 
 

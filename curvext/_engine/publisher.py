@@ -32,6 +32,8 @@ class Publisher:
         self._holders: dict[int, list[nn.Module]] = defaultdict(list)  # Children come before their parents.
         if hook:
             position = {id(p): i for i, p in enumerate(self.parameters)}
+            held = (p for model in graph.models for p in model.parameters())
+            position |= {id(p): position[id(graph.stored(p))] for p in held if id(graph.stored(p)) in position}
             for model in graph.models:
                 self._count(model, position)
 

@@ -16,6 +16,7 @@ class Quantity:
 
     savefield: str
     _cheaper = "smaller batches"  # What to advise when the result does not fit.
+    _merges_ranks = False  # Whether, for a sharded model, its merger makes one result of those of all ranks.
 
     def __init_subclass__(cls) -> None:
         SAVEFIELDS.update([cls.savefield] if hasattr(cls, "savefield") else [])
@@ -29,4 +30,8 @@ class Quantity:
 
     def _request(self, run: "Run") -> Reader:
         """Tell the run what is needed, and return how to read the results."""
+        raise NotImplementedError
+
+    def _merger(self, parameters: Any, group: Any) -> Any:
+        """Return what merges the results of several batches or ranks."""
         raise NotImplementedError

@@ -44,10 +44,13 @@ class Run:
     ) -> None:
         self.graph, self.plan, self.call, self.hook, self.allow_coupling = graph, plan, call, hook, allow_coupling
         self.parameters, self.n = graph.parameters, plan.n
-        self.workshop, self.results_are_joint = Workshop(self.n, lambda index: graph.names[index]), False
+        self.workshop = Workshop(
+            self.n, lambda index: graph.names[index], graph.lockstep.device if graph.lockstep else None
+        )
+        self.results_are_joint = False
+        self._readers: dict[str, Reader] = {}
         self._shared: dict[Callable, Any] = {}
         self._tallies: dict[Source, dict[int, Tally]] = {}
-        self._bytes = [0] * len(self.parameters)
         self._slow: dict[int, str] = {}
         self._remarks: dict[str, list[int]] = {}
         self._before_pass: list[Callable[[], None]] = []
@@ -89,6 +92,10 @@ class Run:
         """Schedule work that needs the graph, for when the warnings are out and the results are known to fit."""
         self._before_pass.append(work)
 
+    def keep_graph(self) -> None:
+        """Keep the graph after the pass, for results that go on using it."""
+        self.call.retain_graph = True
+
     def shared(self, make: Callable[["Run"], T]) -> T:
         """Return `make(run)`, the same for all who ask."""
         if make not in self._shared:
@@ -98,36 +105,45 @@ class Run:
     def report_slow(self, parameters: ParameterSet, reason: str) -> None:
         self._slow = dict.fromkeys(parameters, reason) | self._slow
 
-    def execute(self, quantities: Sequence[Quantity], stores: bool = True) -> Any:
+    def prepare(self, quantities: Sequence[Quantity]) -> None:
+        """Do all that comes before autograd's pass."""
+        with torch.no_grad(), without_autocast():
+            self._readers = {quantity.savefield: self._request(quantity) for quantity in quantities}
+            self._require_memory(quantities)
+            self._warn()
+            for work in self._before_pass:
+                work()
+            self._sweep_all()
+
+    def finish(self, stores: bool = True) -> Any:
         """Without `stores`, results are read, which is all that some quantities need, but left on no parameter."""
-        try:
-            with torch.no_grad(), without_autocast():
-                readers = {quantity.savefield: quantity._request(self) for quantity in quantities}
-                self._prepare(quantities)
-            if stores:
-                for parameter in self.graph.all_parameters:
-                    remove_results(parameter, readers)
-            publisher = Publisher(self.graph, readers, self.hook, self._waits_for_all, self._release, stores)
-            with owning_up():
-                tallies = self._tallies.get(GRADIENT, {})
-                returned = GradientPass(self.graph, self.plan, self.call, tallies, publisher).execute()
-                with torch.set_grad_enabled(self.call.create_graph), without_autocast():
-                    self.workshop.settle()
-                    publisher.finish()
-            for remark, indices in self._remarks.items():
-                warn(remark.format(self._listed(indices)))
-            return returned
-        finally:
-            vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
+        if stores:
+            for parameter in self.graph.all_parameters:
+                remove_results(parameter, self._readers)
+        publisher = Publisher(self.graph, self._readers, self.hook, self._waits_for_all, self._release, stores)
+        with owning_up():
+            returned = GradientPass(self.graph, self.plan, self.call, self._unswept(), publisher).execute()
+            with torch.set_grad_enabled(self.call.create_graph), without_autocast():
+                self.workshop.settle()
+                publisher.finish()
+        for remark, indices in self._remarks.items():
+            warn(remark.format(self._listed(indices)))
+        return returned
+
+    def close(self) -> None:
+        vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
+
+    def _request(self, quantity: Quantity) -> Reader:
+        return quantity._request(self)
+
+    def _unswept(self) -> dict[int, Tally]:
+        """Return the tallies that autograd's pass is to feed."""
+        return self._tallies.get(GRADIENT, {})
 
     def _waits_for_all(self) -> bool:
         return self.results_are_joint or self.workshop.has_open_doubts
 
-    def _prepare(self, quantities: Sequence[Quantity]) -> None:
-        self._require_memory(quantities)
-        self._warn()
-        for work in self._before_pass:
-            work()
+    def _sweep_all(self) -> None:
         for source in [source for source in self._tallies if source != GRADIENT]:
             self._sweep(source)
         # Holding forms to the end would undo what a hook or a checkpoint saves.
@@ -142,14 +158,8 @@ class Run:
         for number, (columns, place) in enumerate(source.sweeps(self.objective)):
 
             def finish(index: int, form: Form | None, place: Place = place, first: bool = not number) -> None:
-                if form is None:
-                    return
-                tally, form = tallies[index], form if lift is None else form.scaled(lift.reciprocal())
-                if first and self.hook and not form.calls_nodes and not source.has_one_column:
-                    tally.deferred.append((form, place))  # Large results then exist only until the hook has run.
-                else:
-                    tally.catch_up()
-                    tally.add(form, place)
+                if form is not None:
+                    self._take(source, index, form if lift is None else form.scaled(lift.reciprocal()), place, first)
 
             if lift is not None:
                 columns = {edge: column * lift.to(column.device) for edge, column in columns.items()}
@@ -157,6 +167,14 @@ class Run:
             collector.skipped = done
             sweep(self.graph, self.plan.steps, columns, collector.visit)
         self._supply_inputs(tallies)
+
+    def _take(self, source: Source, index: int, form: Form, place: Place, is_first: bool) -> None:
+        tally = self._tallies[source][index]
+        if is_first and self.hook and not form.calls_nodes and not source.has_one_column:
+            tally.deferred.append((form, place))  # Large results then exist only until the hook has run.
+        else:
+            tally.catch_up()
+            tally.add(form, place)
 
     def _close_output_layer(self, tallies: dict[int, Tally]) -> list[int]:
         """Serve the parameters whose exact curvature has a closed form, and return them."""
@@ -201,12 +219,17 @@ class Run:
                 if reduction.remark:
                     self._remarks.setdefault(reduction.remark, []).append(index)
 
-    def _require_memory(self, quantities: Sequence[Quantity]) -> None:
+    def _sizes(self) -> dict[int, int]:
+        """Return the bytes of each parameter's results."""
         sizes = dict.fromkeys(range(len(self.parameters)), 0)
         for tallies in self._tallies.values():
             for index, tally in tallies.items():
                 for reduction in tally.reductions.values():
                     sizes[index] += reduction.bytes
+        return sizes
+
+    def _require_memory(self, quantities: Sequence[Quantity]) -> None:
+        sizes = self._sizes()
         if self.hook:  # It may delete each result in turn.
             sizes = {index: sizes[index] for index in sorted(sizes, key=sizes.__getitem__)[-1:]}
         if sum(sizes.values()) > ALWAYS_FITS:
@@ -228,7 +251,8 @@ class Run:
         if self.plan.penalized:
             warn(
                 "A term of the loss depends on parameters alone, as weight decay does, or was computed under "
-                "disable(). It belongs to no sample, so it is in .grad but left out of the other results."
+                "disable(). It belongs to no sample, so it is left out of the results"
+                + (", though it is in .grad." if self.call.wants_gradients else ".")
             )
         if (
             self.plan.loss_may_mix

@@ -33,7 +33,6 @@ class Form:
 
     origin: object = None  # The operation that it comes from, if it is a single use.
     calls_nodes = 0  # How many autograd nodes deep its blocks are computed. Those must not be freed meanwhile.
-    cancels = False  # Set once its positions are found to cancel, so that shortcuts would lose its digits.
     pixels = 1  # The positions in each row that a layer saw.
 
     def __init__(self, columns: int, n: int, shape: Sequence[int], device: torch.device) -> None:

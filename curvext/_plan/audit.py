@@ -11,7 +11,7 @@ from curvext._sweep.calls import Communicates, call_node
 from curvext._sweep.ops import Op
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
-from curvext._torch.modules import is_sharded
+from curvext._torch.sharding import is_sharded
 
 
 def audit(graph: ModelGraph) -> set[Op]:
@@ -26,9 +26,13 @@ def audit(graph: ModelGraph) -> set[Op]:
             "No extended module is in the graph of this backward pass. Call extend(model) before the forward "
             "pass, and run that outside disable(), torch.func and torch.compile."
         )
-    if any(map(is_sharded, graph.models)):
-        raise UnsupportedError("FSDP shards the parameters of this model. Use DistributedDataParallel instead.")
-    for index, parameter in enumerate(graph.parameters):
+    if not graph.lockstep and any(map(is_sharded, graph.models)):
+        raise UnsupportedError(
+            "FSDP shards the parameters of this model from outside it. Use fully_shard in place of "
+            "FullyShardedDataParallel, and extend the outermost module that it was called on."
+        )
+    leaves = {index: graph.nodes[op.number].variable for op, index in graph.marks.leaves.items()}
+    for index, parameter in leaves.items() if graph.lockstep else enumerate(graph.parameters):
         if parameter.is_complex() or type(parameter.data) is not Tensor:
             raise UnsupportedError(
                 f"{graph.names[index]} is complex or of a special tensor type, for which the results are not defined. "

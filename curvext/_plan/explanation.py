@@ -38,7 +38,8 @@ def explain(loss: Tensor, *, allow_coupling: bool = False) -> Explanation:
         raise ValueError("explain needs a loss with a graph. Compute it with an extended model, outside no_grad().")
     try:
         graph = ModelGraph([loss])
-        return Explanation(describe(graph, make_plan(graph, allow_coupling)))
+        with graph.sweeping(backward_follows=True):
+            return Explanation(describe(graph, make_plan(graph, allow_coupling)))
     except UnsupportedError as refusal:
         return Explanation(f"Refused. {refusal}")
 

@@ -1,8 +1,8 @@
 """The graph below a loss, with the models that took part and the notes that they left."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from curvext._errors import UnsupportedError
 from curvext._record.marks import whole_model
 from curvext._record.notes import NOTES, Call, Entry, Note, Returned, Scored
 from curvext._sweep.graph import Description, Graph
-from curvext._sweep.ops import Op, below
+from curvext._sweep.lockstep import Lockstep
+from curvext._sweep.ops import LiveOp, Op, below
 from curvext._sweep.parameter_set import ParameterSet
 from curvext._sweep.second_order import NoSecondDerivative
 from curvext._torch import kinds
@@ -45,6 +46,7 @@ class ModelGraph(Graph):
     Attributes:
         notes: Each with the number of its node.
         parameters: The models' trainable parameters that this pass is for. A `ParameterSet` holds indices into it.
+        lockstep: None unless the models are sharded.
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge], wanted: Collection[Tensor] | None = None) -> None:
@@ -58,11 +60,37 @@ class ModelGraph(Graph):
                 self.notes += [(number, content) for content in node.metadata[NOTES]]
         self.calls: list[Call] = list({c.call: None for _, c in self.notes if not isinstance(c, Scored)})
         self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
-        self.all_parameters = list({id(p): p for model in self.models for p in parameters_of(model)}.values())
-        chosen = None if wanted is None else {id(tensor) for tensor in wanted}
+        self.lockstep = Lockstep.of(self.models)
+        self._sharded = self.lockstep.sharded if self.lockstep else {}
+        found = (p for model in self.models for p in parameters_of(model))
+        self.all_parameters = list({id(p): p for p in (map(self.stored, found) if self.lockstep else found)}.values())
+        chosen = None if wanted is None else {id(self.stored(tensor)) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
         position = {id(p): i for i, p in enumerate(self.parameters)}
+        position |= {whole: position[id(own)] for whole, own in self._sharded.items() if id(own) in position}
         self._indices = {number: position.get(id(variable)) for number, variable in self._variables.items()}
+
+    def stored(self, parameter: Tensor) -> Tensor:
+        """Return the parameter that takes the results. While it is gathered, a sharded one is replaced by another."""
+        return self._sharded.get(id(parameter), parameter)
+
+    def sweeping(self, backward_follows: bool = False) -> AbstractContextManager:
+        """Return the context in which nodes can be read and called."""
+        return self.lockstep.sweeping(backward_follows) if self.lockstep else nullcontext()
+
+    def _enliven(self, op: Op) -> LiveOp:
+        live = super()._enliven(op)
+        if self.lockstep and not op.ignores_values:
+            number = sequence_number(live.node)
+            around = [unit for start, end, unit in self._unit_spans if start <= number < end]
+            vars(live)["gather"] = partial(self.lockstep.hold, around)
+        return live
+
+    @cached_property
+    def _unit_spans(self) -> list[tuple[int, int, int]]:
+        units = self.lockstep.unit_of if self.lockstep else {}
+        spans = ((start, end, module()) for call in self.calls for start, end, module in call.spans)
+        return [(start, end, units[module]) for start, end, module in spans if module in units]
 
     def _model_of(self, root: nn.Module | None) -> nn.Module:
         if root is not None:
@@ -167,7 +195,7 @@ class ModelGraph(Graph):
     def names(self) -> list[str]:
         several = sum(next(model.parameters(), None) is not None for model in self.models) > 1
         found = {
-            id(parameter): f"{type(model).__name__}[{place}].{name}" if several else name
+            id(self.stored(parameter)): f"{type(model).__name__}[{place}].{name}" if several else name
             for place, model in enumerate(self.models)
             for name, parameter in model.named_parameters()
         }

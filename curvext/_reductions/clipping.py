@@ -44,7 +44,7 @@ class Kept(Reduction):
 class WeightedTotal(Reduction):
     """Σₙ wₙ gₙ, for weights that `weigh` can give as soon as this parameter's norms are known."""
 
-    takes_one_column = True
+    takes_one_column = is_sum = True
 
     def __init__(self, tally: Tally, weigh: Callable[[int], Tensor], drops_zeros: bool) -> None:
         super().__init__(tally)
@@ -64,7 +64,7 @@ def weighted_total(form: Form, weights: Tensor, drops_zeros: bool, reduction: Re
     if drops_zeros:
         form = form.only(weights != 0)
     # Where positions cancel, only the gradients whose norms were measured are known to keep the bound.
-    if not form.cancels and (total := form.total(weights)) is not None:
+    if reduction.index not in reduction.workshop.cancelling and (total := form.total(weights)) is not None:
         return total
     total = reduction.zeros(*form.shape)
     for _, samples, block in form.blocks(reduction.scratch):

@@ -31,7 +31,7 @@ def _single_gradients(block: Tensor) -> Sequence[Tensor]:
 class Total(Reduction):
     """Σₙ gₙ."""
 
-    rides_along = takes_one_column = True
+    rides_along = takes_one_column = is_sum = True
 
     def shortcut(self, form: Form, place: Place) -> bool:
         self.value = form.total()
@@ -75,7 +75,8 @@ class Norms(Reduction):
         return self.value is not None
 
     def _by_blocks(self, form: Form) -> None:
-        self.value, form.cancels = None, True
+        self.value = None
+        self.workshop.cancelling.add(self.index)
         stream(form, Place(), [self], self.scratch)
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
@@ -154,6 +155,8 @@ class _SumOverColumns(Reduction):
 
 class Squares(_SumOverColumns):
     """Σᵥₙ g²."""
+
+    is_sum = True
 
     def evaluate(self, squared: Form) -> Tensor:
         total = squared.total()
@@ -236,6 +239,19 @@ class Stack(Reduction):
         if self.value is not None and not self.written.all():
             self.value.index_fill_(0, on_device(np.flatnonzero(~self.written), self.device), 0)
         return super().result() if self.value is None else self.value
+
+
+class Powers(Reduction):
+    """Σₙ gₙᵏ in float64, in which a difference of two such sums keeps the digits of float32."""
+
+    takes_one_column = is_sum = True
+
+    def __init__(self, tally: Tally, exponent: int) -> None:
+        super().__init__(tally)
+        self.dtype, self._exponent = torch.float64, exponent
+
+    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+        self.accumulate(block.double().pow(self._exponent).sum((0, 1)))
 
 
 class Spread(Reduction):

@@ -28,9 +28,11 @@ class Workshop:
     each layer, so all doubts are settled in one read at the end, if the forms may be held so long.
     """
 
-    def __init__(self, n: int, name_of: Callable[[int], str]) -> None:
+    def __init__(self, n: int, name_of: Callable[[int], str], device: torch.device | None = None) -> None:
+        self.device = device  # Where the work is done, if parameters are kept elsewhere.
         self.n, self.name_of, self.scratch, self.may_wait = n, name_of, Scratch(), False
         self.has_open_doubts = False
+        self.cancelling: set[int] = set()  # Parameters whose positions cancel, so that shortcuts would lose digits.
         self._doubts: dict[torch.device, list[tuple[Tensor, Callable[[], None]]]] = defaultdict(list)
 
     def can_look(self, form: Form) -> bool:
@@ -98,6 +100,7 @@ class Reduction:
     lacks_inputs = False  # True while even a form of zeros would change its result.
     rides_along = False  # True if it is cheaper from blocks, when those are produced anyway.
     knows_softmax = False  # True if it has `absorb_softmax`.
+    is_sum = False  # True if it is a sum over samples in the parameter's shape, which can be sharded.
     value: Tensor | None = None
 
     def __init__(self, tally: Tally) -> None:
@@ -108,7 +111,7 @@ class Reduction:
 
     @property
     def device(self) -> torch.device:
-        return self.parameter.device
+        return self.workshop.device or self.parameter.device
 
     @property
     def scratch(self) -> Scratch:
@@ -143,6 +146,11 @@ class Reduction:
         if self.value.dtype != self.dtype or not self.value.is_contiguous():
             self.value = allocate(self.result_shape, self.dtype, self.device).copy_(self.value)
         return self.value
+
+    def taken(self) -> Tensor:
+        """Return the result so far, and start again from zero."""
+        result, self.value = self.result(), None
+        return result
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)

@@ -89,6 +89,7 @@ def interior(graph: Graph, op: Op) -> set[Op]:
 
 
 def _ask(op: LiveOp, columns: Tensor) -> list:
+    op.gather()
     node, layer = op.node, op.node.layer()
     inputs = tuple(constant if t is None else t for t, constant in zip(node.saved_tensors, node.constants))
     return [_LAYER_RULES[type(layer)](layer, inputs, column) for column in columns]

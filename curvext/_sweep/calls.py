@@ -32,6 +32,7 @@ class Communicates(UnsupportedError):
 
 def call_node(op: LiveOp, cotangents: Cotangents) -> Cotangents:
     """Run the node on one column, given without its leading axis. Return a gradient per slot."""
+    op.gather()
     if op.is_foreign or op.in_python:
         return _call_foreign(op, cotangents)
     # The operation inside an in-place node hides its saved tensors, so they cannot be made to last.

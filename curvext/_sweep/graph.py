@@ -45,8 +45,11 @@ class Graph:
 
     def __getitem__(self, op: Op) -> LiveOp:
         if (live := self._live.get(op)) is None:
-            live = self._live[op] = LiveOp(op, self.nodes[op.number])
+            live = self._live[op] = self._enliven(op)
         return live
+
+    def _enliven(self, op: Op) -> LiveOp:
+        return LiveOp(op, self.nodes[op.number])
 
     @cached_property
     def description(self) -> Description:

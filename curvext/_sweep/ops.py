@@ -113,11 +113,15 @@ class LiveOp(Op):
     node: Node
     checkpointed: list[dict]
 
+    def gather(self) -> None:
+        """Make sure that the parameters which it saved are in memory. Only sharded ones may not be."""
+
     def __init__(self, op: Op, node: Node) -> None:
         checkpointed = () if op.ignores_values else make_rereadable(node)
         self.__dict__ = {**op.__dict__, "op": op, "node": node, "checkpointed": checkpointed}
 
     def saved(self, name: str) -> Any:
+        self.gather()
         return nodes.saved(self.node, name)
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvext._torch.nodes import output_device, output_shape
+
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]  # From the input's and the state's linear maps to the next state.
 
@@ -186,11 +188,26 @@ class Recurrence(torch.autograd.Function):
             answer = {slot: unrolled.pulled(slot)[0] for slot in slots if ctx.needs_input_grad[1 + slot]}
         if answer is None:
             return None, *cotangents, *[None] * len(slots)
-        return None, *[None] * len(cotangents), *map(answer.get, slots)
+        return None, *_nothing_for_the_kernel(ctx, len(cotangents)), *map(answer.get, slots)
+
+
+def _nothing_for_the_kernel(node: Any, results: int) -> list[Tensor | None]:
+    """A device's kernel may not do without any cotangent. So it gets zeros, and what it makes of them is dropped."""
+    cotangents: list[Tensor | None] = [None] * results
+    if (device := output_device(node)).type != "cpu":
+
+        def drop(gradients: tuple, _: tuple) -> tuple:
+            handle.remove()
+            return (None,) * len(gradients)
+
+        handle = node.next_functions[1][0].register_hook(drop)
+        cotangents[1] = torch.zeros(output_shape(node, 1), device=device)
+    return cotangents
 
 
 def unrolled(op: Any, cotangents: Sequence[Tensor | None]) -> Unrolled:
     """Return the plain graph of a live operation, with these columns sent through it."""
+    op.gather()
     if (found := vars(op).get("unrolled")) is None or found.is_attached != torch.is_grad_enabled():
         found = op.unrolled = Unrolled(op.node)
     found.take(cotangents)

@@ -136,7 +136,9 @@ def _tried(function: Callable[[Bundle], Bundle], columns: Bundle, count: int, ke
     """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
 
     def mixed(column: Tensor) -> Tensor:
-        weights = torch.linspace(1 / count, 2 / count, count, device=column.device).to(column.dtype)
+        weights = torch.linspace(1 / count, 2 / count, count, dtype=torch.float32, device=column.device).to(
+            column.dtype
+        )
         return torch.tensordot(weights, column, 1)
 
     def agree(found: Tensor, expected: Tensor) -> bool:

@@ -93,7 +93,9 @@ CURVED_IN = {DIV: (1,), **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATC
 RECURRENCE = "RecurrenceBackward"  # Our own node behind a fused recurrent layer.
 
 # Functions written in Python whose output i is their input i.
-PASS_THROUGH = frozenset({"_DDPSinkBackward", "BackwardHookFunctionBackward", "RuleTapBackward"})
+PASS_THROUGH = frozenset(
+    {"_DDPSinkBackward", "BackwardHookFunctionBackward", "RuleTapBackward", "RegisterPostBackwardFunctionBackward"}
+)
 
 # Functions written in Python that hide what they do to the parameters, each with the cause and the remedy.
 OPAQUE = {

@@ -29,7 +29,3 @@ def parameters_of(model: nn.Module) -> list[nn.Parameter]:
                     found[id(parameter)] = parameter
             stack += reversed(module._modules.values())  # type: ignore[union-attr]
     return list(found.values())
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(getattr(part, "_is_fsdp_managed_module", False) for part in model.modules())

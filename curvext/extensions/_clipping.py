@@ -24,30 +24,40 @@ if TYPE_CHECKING:
     from curvext._verify.reference import Reference
 
 
-def clipped_sum(run: Run, weigh: Callable[[Tensor], Tensor], drops_zeros: bool = False) -> Reader:
+def clipped_sum(
+    run: Run, weigh: Callable[[Tensor], Tensor], drops_zeros: bool = False, by_parameter: bool = False
+) -> Reader:
     """Return the reader of Σₙ wₙ gₙ, where `weigh` gives the weights from the squared norms over all parameters.
 
-    With `drops_zeros`, a sample of weight zero adds nothing even if its gradient is not finite.
+    With `drops_zeros`, a sample of weight zero adds nothing even if its gradient is not finite. With `by_parameter`,
+    `weigh` takes and gives a row for each parameter.
     """
-    run.results_are_joint = True
-    count, norms = len(run.parameters), run.need(GRADIENT, Norms)
+    run.results_are_joint, count = True, len(run.parameters)
 
-    def total_of(read: Reader) -> Tensor:
+    def squares_of(read: Reader) -> Tensor:
         parts = [read(index) for index in range(count)]
-        return torch.stack(
-            [part if part.device == parts[0].device else part.to(parts[0].device) for part in parts]
-        ).sum(0)
+        device = parts[0].device
+        stacked = torch.stack([part if part.device == device else part.to(device) for part in parts])
+        return stacked if by_parameter else stacked.sum(0)
 
-    if not _would_undo_checkpoints(run):
-        kept, weights = run.need(GRADIENT, Kept), cache(lambda: weigh(total_of(norms)))
-        return lambda index: kept(index).weighted_total(weights(), drops_zeros)
-    measured = cache(partial(total_of, run.need(SweptGradient(), Norms)))
+    is_held = not run.graph.lockstep and not _would_undo_checkpoints(run)
+    measured = cache(partial(squares_of, run.need(GRADIENT if is_held else SweptGradient(), Norms)))
     weights = cache(lambda: weigh(measured()))
-    totals = run.need(GRADIENT, WeightedTotal, lambda index: weights(), drops_zeros)
+
+    def weights_of(index: int) -> Tensor:
+        return weights()[index] if by_parameter else weights()
+
+    if is_held:
+        kept = run.need(GRADIENT, Kept)
+        return lambda index: kept(index).weighted_total(weights_of(index), drops_zeros)
+    totals = run.need(GRADIENT, WeightedTotal, weights_of, drops_zeros)
+    if run.graph.lockstep:  # Both are sweeps, which no hook can change.
+        return totals
+    norms = run.need(GRADIENT, Norms)
 
     @cache
     def confirm() -> None:
-        if (total_of(norms) > 1.05 * measured() + 1e-4 * measured().mean()).any():
+        if (squares_of(norms) > 1.05 * measured() + 1e-4 * measured().nanmean()).any():
             raise UnsupportedError(
                 "Under checkpointing the norms are measured before the backward pass, and that pass then gave larger "
                 "gradients, so the clipped sum would not keep its bound. Remove the hook that changes gradients."

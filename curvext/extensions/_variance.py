@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from curvext._curvature.sources import GRADIENT
 from curvext._datasets.merging import Adder, Merger, Parameters
 from curvext._engine.run import Run
+from curvext._engine.sharded import Scattered
 from curvext._ranks import Group, gather, sum_over_ranks
-from curvext._reductions.statistics import Spread, Total
+from curvext._reductions.statistics import Powers, Spread, Total
+from curvext._torch.sharding import is_distributed
 from curvext.extensions._base import Comparison, Extension
 from curvext.extensions._gradients import Statistic
 
@@ -20,9 +23,10 @@ class Variance(Statistic):
     """`variance`, `p`: Σₙ (gₙ − ḡ)² / N, elementwise, with ḡ the mean of the gₙ. It is never negative."""
 
     savefield, _reduction = "variance", Spread
+    _merges_ranks = True
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return _Deviations(self, parameters, group)
+        return (_Moments if any(map(is_distributed, parameters.values())) else _Deviations)(self, parameters, group)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
         return result, reference.gradients[index].var(0, correction=0)
@@ -61,3 +65,25 @@ class _Deviations(Merger):
             deviations.add_(overall.square(), alpha=self._uncounted)  # Their gradients are zero.
             sum_over_ranks(deviations, self.group).div_(samples * divisor**2)
         return {name: deviations for name, (_, deviations) in self._moments.items()}
+
+
+class _Moments(Merger):
+    """The variance for a sharded model. No rank has the mean, so it comes from two sums in float64."""
+
+    _samples = 0
+
+    def request(self, run: Run, weight: float) -> None:
+        run.plan.require_common_samples(type(self.extension).__name__)
+        self._samples += run.n
+        for exponent in (1, 2):
+            if weight and isinstance(total := run.need(GRADIENT, Powers, exponent), Scattered):
+                total.key, total.factor = (self.key, exponent), weight**exponent
+
+    def finish(self, divisor: float) -> dict[str, Tensor]:
+        assert self.lockstep is not None
+        samples, results = max(sum(gather(self._samples, self.group)), 1), {}
+        for name, parameter in self.parameters.items():
+            mean, mean_square = (self.lockstep.take((self.key, k), parameter) / samples for k in (1, 2))
+            variance = (mean_square - mean.square()).clamp(min=0) / divisor**2
+            results[name] = variance.to(torch.promote_types(parameter.dtype, torch.float32))
+        return results

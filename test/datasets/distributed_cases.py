@@ -20,6 +20,7 @@ from curvext import extensions as ext
 from curvext.kronecker import ekfac
 from curvext.operators import GGN, EmpiricalFisher, Hessian
 from curvext.optim import KFACPreconditioner
+from test.datasets import sharded_cases
 from test.datasets.problems import cut, exact_extensions, gradients, gram, one_batch, plain_gradients, problem
 
 
@@ -123,12 +124,6 @@ def fsdp_is_refused(wrap):
         loss.backward()
 
 
-def fully_shard(model):
-    from torch.distributed import device_mesh, fsdp
-
-    return fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh("cpu", (2,)))
-
-
 def flat_fsdp(model, **options):
     from torch.distributed import fsdp
 
@@ -172,9 +167,9 @@ CASES = {
     "preconditioner, a rank whose labels are ignored": partial(preconditions, "classifier", border=1),
     "preconditioner, a given count": partial(preconditions, "masked", count=lambda y: (y >= 0).sum()),
     "preconditioner, an unclear count": preconditioner_asks_for_an_unclear_count,
-    "fully_shard": partial(fsdp_is_refused, fully_shard),
     "FSDP": partial(fsdp_is_refused, flat_fsdp),
     "FSDP, original parameters": partial(fsdp_is_refused, partial(flat_fsdp, use_orig_params=True)),
+    **sharded_cases.CASES,
 }
 
 
