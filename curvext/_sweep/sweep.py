@@ -102,6 +102,7 @@ def _call_on_columns(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -
         gradients = call_node(op, [column.get(output) for output in range(len(cotangents))])
         return {slot: g.to_dense() if g.is_sparse else g for slot in slots if (g := gradients[slot]) is not None}
 
+    op.gather()  # Not under vmap.
     given = {output: c for output, c in enumerate(cotangents) if c is not None}
     vectorize = not op.is_foreign and op.kind != kinds.IN_PLACE_ON_VIEW
     key = op.kind, op.device, tuple(given), tuple(slots), op.shape, op.dtypes[0], tuple(op.options.values())
@@ -136,10 +137,8 @@ def _tried(function: Callable[[Bundle], Bundle], columns: Bundle, count: int, ke
     """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
 
     def mixed(column: Tensor) -> Tensor:
-        weights = torch.linspace(1 / count, 2 / count, count, dtype=torch.float32, device=column.device).to(
-            column.dtype
-        )
-        return torch.tensordot(weights, column, 1)
+        weights = torch.linspace(1 / count, 2 / count, count, dtype=column.real.dtype, device=column.device)
+        return torch.tensordot(weights.to(column.dtype), column, 1)
 
     def agree(found: Tensor, expected: Tensor) -> bool:
         tolerance = torch.finfo(found.dtype).eps ** 0.5 * 1.5 / count**0.5
