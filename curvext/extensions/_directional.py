@@ -1,6 +1,7 @@
 """Inner products of the per-sample gradients with given directions."""
 
 from collections.abc import Mapping
+from math import isqrt
 from typing import Any
 
 import torch
@@ -11,17 +12,19 @@ from curvext._engine.run import Run
 from curvext._errors import InputError
 from curvext._forms.convolution import Convolution
 from curvext._kernels.matmul import matmul
-from curvext._kernels.memory import chunk_size, spans
+from curvext._kernels.memory import Scratch, chunk_size, spans
 from curvext._ranks import whole
 from curvext._reductions.custom import Block, Outers
 from curvext.extensions._base import Extension
+
+_SAMPLES = 64  # That share one reading of the directions.
 
 
 class DirectionalGrad(Extension):
     """`grad_directional`, `[N, Q]`: gₙ·d for each of Q directions d.
 
-    For a lookup, and for a linear layer with few directions or few positions, no sample's gradient is formed. Where
-    forming one takes fewer products, it is reduced at once and never stored.
+    For a lookup or a linear layer, no sample's gradient is formed. With many directions and positions, small tiles of
+    them are, since that takes fewer products.
 
     Args:
         directions: For each parameter, or its name, a tensor `[Q, *p]`. A parameter that it lacks gets zeros.
@@ -74,26 +77,54 @@ class DirectionalGrad(Extension):
 
     def reduce_outers(self, outers: Outers) -> Tensor | None:
         cotangents, (n, positions) = outers.cotangents[0], outers.inputs.shape[:2]
-        if (directions := self._of(outers.parameter, cotangents)) is None:
+        if (directions := self._of(outers.parameter, cotangents)) is None or not self._count * cotangents.numel():
             return cotangents.new_zeros(n, self._count)
-        if self._count * positions > 2 * (positions + 8 * self._count) or not self._count:
-            return None
         left, right = (outers.inputs, cotangents) if outers.inputs_first else (cotangents, outers.inputs)
         matrices = directions.reshape(self._count, left.shape[-1], right.shape[-1])
-        if left.shape[-1] > right.shape[-1]:  # The product comes out along the shorter side.
-            left, right, matrices = right, left, matrices.mT
-        parts = []
-        for span in spans(self._count, 4 * chunk_size(left.device) // max(left.numel(), 1)):
-            images = matmul(right.flatten(0, 1), matrices[span].flatten(0, 1).T)
-            parts.append(images.view(n, positions, span.stop - span.start, -1).mul_(left[:, :, None]).sum((1, 3)))
-        return torch.cat(parts, 1)
+        if self._count * positions <= 2 * positions + 3 * self._count + 16:  # As measured on a CPU.
+            return _by_sides(left, right, matrices)
+        return torch.cat([_by_tiles(left[i], right[i], matrices) for i in spans(n, _SAMPLES)])
 
     def reduce_lookups(self, outers: Outers) -> Tensor:
         cotangents = outers.cotangents[0]
         if (directions := self._of(outers.parameter, cotangents)) is None or not self._count:
             return cotangents.new_zeros(len(cotangents), self._count)
         tables = directions.reshape(self._count, len(outers.parameter), -1)
-        return torch.stack([(table[outers.inputs] * cotangents).sum((1, 2)) for table in tables], 1)
+        chunks = spans(self._count, chunk_size(tables.device) // max(cotangents.numel(), 1))
+        return torch.cat([(tables[i, outers.inputs] * cotangents).sum((2, 3)) for i in chunks]).T
 
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Tensor | None:
-        return None if id(parameter) in self._by_parameter else form.maps.new_zeros(form.n, self._count)
+        if id(parameter) not in self._by_parameter:
+            return form.maps.new_zeros(form.n, self._count)
+        if self._count < 4 or not form.n:
+            return None
+        # Blocks might come one sample at a time, and each would read all directions from memory.
+        most, scratch = max(chunk_size(form.device) // form.footprint, min(self._count // 2, _SAMPLES)), Scratch()
+        blocks = (Block(form.block(slice(0, 1), i, scratch), parameter, name) for i in spans(form.n, most))
+        return torch.cat([self.reduce(block) for block in blocks])
+
+
+def _by_sides(left: Tensor, right: Tensor, matrices: Tensor) -> Tensor:
+    """Return Σₜ lᵀDr, `[n, Q]`, from `[n, T, rows]`, `[n, T, columns]` and `[Q, rows, columns]`."""
+    (n, positions, rows), parts = left.shape, []
+    if rows > right.shape[-1] and positions > 1:  # The product comes out along the shorter side.
+        return torch.stack(
+            [(matmul(left.flatten(0, 1), each).view_as(right) * right).sum((1, 2)) for each in matrices], 1
+        )
+    for span in spans(len(matrices), 4 * chunk_size(left.device) // left.numel()):
+        images = matmul(right.flatten(0, 1), matrices[span].flatten(0, 1).T)
+        parts.append(images.view(n, positions, -1, rows).mul_(left[:, :, None]).sum((1, 3)))
+    return torch.cat(parts, 1)
+
+
+def _by_tiles(left: Tensor, right: Tensor, matrices: Tensor) -> Tensor:
+    """Return the same from tiles of all samples' gradients, which stay in the cache while the directions pass once."""
+    area, scratch = chunk_size(left.device) // (2 * len(left)), Scratch()
+    total = left.new_zeros(len(matrices), len(left))
+    for columns in spans(right.shape[-1], max(2 * isqrt(area), area // left.shape[-1])):
+        part = right[:, :, columns].contiguous()
+        for rows in spans(left.shape[-1], area // part.shape[-1]):
+            shape = len(left), rows.stop - rows.start, part.shape[-1]
+            tile = torch.bmm(left[:, :, rows].mT, part, out=scratch.take("tile", shape, left))
+            total = total + matmul(matrices[:, rows, columns].flatten(1).contiguous(), tile.flatten(1).T)
+    return total.T

@@ -5,18 +5,34 @@ Inside this module a batch of vectors is `[K, D]`, one to a row, as per-sample g
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial, reduce
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from curvext._kernels.matmul import matmul
 from curvext.utils.kroneckers import kfacs_to_mat
 
+_VERSION = 1  # Of a saved block. Those of release 0.1 have none, and the same fields.
 
-class Kronecker:
+
+class _Saved:
+    """A block whose state is tensors and plain values, so that a default `torch.load` may read it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"version": _VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (version := vars(self).pop("version", 0)) > _VERSION:
+            raise ValueError(f"The block was saved in format {version}, by a later release. Upgrade curvext.")
+
+
+class Kronecker(_Saved):
     """The block K = F₁ ⊗ F₂ ⊗ … of size D = ∏ nᵢ, which acts on a row-major flattened parameter.
 
     `@` and `solve` return the shape that they are given, and read it by the first rule that fits:
@@ -49,9 +65,12 @@ class Kronecker:
         """Compute Kv, in the shape of `v`."""
         return _map_vectors(lambda rows: _multiply(self._factors, self._sizes, rows), v, self._sizes)
 
-    def solve(self, v: Tensor, damping: float | Tensor = 0.0) -> Tensor:
-        """Compute (K + damping·I)⁻¹v, in the shape of `v`. A singular block needs positive damping."""
-        return self._eigen.solve(v, damping)
+    def solve(self, v: Tensor, damping: float | Tensor = 0.0, *, stacked: bool = False) -> Tensor:
+        """Compute (K + damping·I)⁻¹v, in the shape of `v`. A singular block needs positive damping.
+
+        With `stacked`, `v` is `[Q, *p]` or `[Q, D]`: Q vectors along its first axis, as in `grad_batch`.
+        """
+        return self._eigen.solve(v, damping, stacked=stacked)
 
     def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
         """Compute log det(K + damping·I): a scalar, differentiable in `damping`, and -inf for a singular matrix."""
@@ -79,7 +98,7 @@ class Kronecker:
         return EigenBlock(bases, _outer(values))
 
 
-class EigenBlock:
+class EigenBlock(_Saved):
     """The block Q diag(λ) Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ …, and the methods of `Kronecker`.
 
     The eigenvalues need not be an outer product, so they can be corrected while the basis stays.
@@ -98,11 +117,15 @@ class EigenBlock:
         """Compute Qᵀv for each v in `rows`, which is `[K, D]` or `[K, *parameter.shape]`; the shape is kept."""
         return _multiply([None if basis is None else basis.T for basis in self.bases], self._sizes, rows)
 
-    def __matmul__(self, v: Tensor) -> Tensor:
-        return self._rescale(v, torch.mul, self.eigenvalues.flatten())
+    def __repr__(self) -> str:
+        return f"EigenBlock({' ⊗ '.join(map(str, self._sizes))})"
 
-    def solve(self, v: Tensor, damping: float | Tensor = 0.0) -> Tensor:
-        return self._rescale(v, torch.div, self._invertible(damping))
+    def __matmul__(self, v: Tensor) -> Tensor:
+        return _map_vectors(partial(self._rescale, torch.mul, self.eigenvalues.flatten()), v, self._sizes)
+
+    def solve(self, v: Tensor, damping: float | Tensor = 0.0, *, stacked: bool = False) -> Tensor:
+        on_rows = partial(self._rescale, torch.div, self._invertible(damping))
+        return (_map_stack if stacked else _map_vectors)(on_rows, v, self._sizes)
 
     def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
         return self._damped(damping).log().sum()
@@ -112,7 +135,7 @@ class EigenBlock:
             raise ValueError(f"n is the number of samples and cannot be negative, but is {n}.")
         deviations = self._invertible(damping).rsqrt()
         noise = torch.randn(n, len(deviations), dtype=deviations.dtype, device=deviations.device)
-        return _multiply(self.bases, self._sizes, noise * deviations)
+        return self._from_eigenbasis(noise * deviations)
 
     def trace(self) -> Tensor:
         return self.eigenvalues.sum()
@@ -125,15 +148,14 @@ class EigenBlock:
         values = self.eigenvalues
         return self @ torch.eye(values.numel(), dtype=values.dtype, device=values.device)
 
-    def _rescale(self, v: Tensor, operation: Callable[[Tensor, Tensor], Tensor], values: Tensor) -> Tensor:
-        def on_rows(rows: Tensor) -> Tensor:
-            return _multiply(self.bases, self._sizes, operation(self.to_eigenbasis(rows), values))
+    def _from_eigenbasis(self, rows: Tensor) -> Tensor:
+        return _multiply(self.bases, self._sizes, rows)
 
-        return _map_vectors(on_rows, v, self._sizes)
+    def _rescale(self, operation: Callable[[Tensor, Tensor], Tensor], values: Tensor, rows: Tensor) -> Tensor:
+        return self._from_eigenbasis(operation(self.to_eigenbasis(rows), values))
 
     def _damped(self, damping: float | Tensor) -> Tensor:
-        if (isinstance(damping, Tensor) and damping.numel() != 1) or not 0 <= damping < math.inf:
-            raise ValueError(f"damping must be one finite number, zero or more, but is {damping}.")
+        require_damping(damping)
         return (self.eigenvalues + damping).flatten()
 
     def _invertible(self, damping: float | Tensor) -> Tensor:
@@ -141,6 +163,23 @@ class EigenBlock:
         if damping == 0 and not values.all():
             raise ValueError("The block is singular to working precision, so it has no inverse. Pass damping > 0.")
         return values
+
+
+torch.serialization.add_safe_globals([Kronecker, EigenBlock])
+
+
+def require_damping(damping: float | Tensor) -> None:
+    if (isinstance(damping, Tensor) and damping.numel() != 1) or not 0 <= damping < math.inf:
+        raise ValueError(f"damping must be one finite number, zero or more, but is {damping}.")
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Say which parameter's block an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In the block of '{name}': {error}") from None
 
 
 def _validated(factors: Iterable[Tensor]) -> list[Tensor]:
@@ -164,17 +203,36 @@ def _validated(factors: Iterable[Tensor]) -> list[Tensor]:
 
 def _map_vectors(on_rows: Callable[[Tensor], Tensor], v: Tensor, sizes: Sequence[int]) -> Tensor:
     """Apply a function of `[K, D]` to `v`, by the shape rules of `Kronecker`."""
-    if not isinstance(v, Tensor):
-        raise TypeError(f"The vector must be a tensor, not {type(v).__name__}. Convert it with torch.as_tensor.")
+    _require_tensor(v)
     size = math.prod(sizes)
     if v.ndim == 2 and len(v) == size:
         return on_rows(v.T).T
-    if v.numel() == size and (v.ndim == 1 or _cuts(sizes) <= _cuts(v.shape)):
+    if is_one_vector(v.shape, sizes):
         return on_rows(v.reshape(1, size)).reshape(v.shape)
     raise ValueError(
         f"Shape {list(v.shape)} does not fit factors of sizes {list(sizes)}. Pass a flat vector [{size}], "
         f"columns [{size}, M], or a tensor whose axes group in order into {list(sizes)}."
     )
+
+
+def _map_stack(on_rows: Callable[[Tensor], Tensor], v: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Apply a function of `[K, D]` to `[K, *p]`."""
+    _require_tensor(v)
+    if not v.ndim or not is_one_vector(v.shape[1:], sizes):
+        raise ValueError(
+            f"Shape {list(v.shape)} is no stack of vectors for factors of sizes {list(sizes)}. With stacked=True, pass "
+            f"[Q, {math.prod(sizes)}], or [Q, *p] for the parameter's shape p."
+        )
+    return on_rows(v.reshape(len(v), math.prod(sizes))).reshape(v.shape)
+
+
+def _require_tensor(v: object) -> None:
+    if not isinstance(v, Tensor):
+        raise TypeError(f"The vector must be a tensor, not {type(v).__name__}. Convert it with torch.as_tensor.")
+
+
+def is_one_vector(shape: Sequence[int], sizes: Sequence[int]) -> bool:
+    return math.prod(shape) == math.prod(sizes) and (len(shape) == 1 or _cuts(sizes) <= _cuts(shape))
 
 
 def _cuts(shape: Sequence[int]) -> set[int]:
@@ -195,7 +253,9 @@ def _multiply(factors: Sequence[Tensor | None], sizes: Sequence[int], rows: Tens
             if factor.ndim == 1:
                 result = factor[:, None] * result
             elif inner == 1:  # One matrix product, not a batch of matrix-vector products.
-                result = result.squeeze(2) @ factor.T
+                result = matmul(result.squeeze(2), factor.T)
+            elif len(result) == 1:
+                result = matmul(factor, result[0])
             else:
                 result = factor @ result
     return result.reshape(rows.shape)

@@ -1,28 +1,24 @@
 """Eigenvalue-corrected K-FAC: the eigenvectors of the Kronecker factors, with the true curvature along them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from math import prod
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from curvext._datasets.factors import FactorSum
-from curvext._datasets.merging import feed_data, trainable
+from curvext._datasets.merging import Adder, Merger, Parameters, feed_data, trainable
 from curvext._datasets.passes import Data
-from curvext._datasets.sums import Sum
 from curvext._datasets.weights import LossReduction
-from curvext._engine.quantity import Reader
 from curvext._engine.run import Run
-from curvext._forms.base import Form
-from curvext._forms.indexed import Indexed
-from curvext._forms.outer import Outer
-from curvext._ranks import Group
-from curvext._reductions import tally
+from curvext._ranks import Group, sum_over_ranks
 from curvext._reductions.input_factor import MAX_DIM
 from curvext._reductions.statistics import Squares
-from curvext.extensions import KFAC, KFLR
-from curvext.extensions._base import Extension
-from curvext.kronecker._algebra import EigenBlock, Kronecker
+from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC, KroneckerFactors
+from curvext.kronecker._algebra import EigenBlock, Kronecker, naming
+from curvext.kronecker._rotation import Rotation, Unit, fits_both, partners
 
 
 def ekfac(
@@ -30,8 +26,14 @@ def ekfac(
     loss_fn: Callable[[Any, Any], Tensor],
     data: Iterable[Any],
     *,
+    params: Iterable[Tensor] | None = None,
     mc_samples: int | None = None,
+    empirical: bool = False,
+    mask: Tensor | str | None = None,
+    pairs: bool = False,
+    join_bias: bool = False,
     max_dim: int = MAX_DIM,
+    allow_coupling: bool = False,
     reduction: LossReduction = None,
     progress: bool = False,
     group: Group = None,
@@ -43,39 +45,80 @@ def ekfac(
 
     Args:
         model: Extended or not. `.grad`, buffers and results stay as they are.
-        loss_fn: As for `accumulate`. It must be convex in the predictions.
+        loss_fn: As for `accumulate`. It must be convex in the predictions, unless `empirical`.
         data: As for `accumulate`, but no iterator.
+        params: The parameters to compute for. By default all that are trainable.
         mc_samples: If given, both passes use that many random columns, as `KFAC` does, in place of the exact root.
+        empirical: Take the empirical Fisher Σ gₙgₙᵀ for G, as `EmpiricalKFAC` does. A mean's factor enters it squared.
+        mask: As for `KFLR`. Over several batches, give the name of the model's argument.
+        pairs: As for `KFLR`.
+        join_bias: Let a weight's block cover its bias too, as the last input. That bias then has no block of its own.
         max_dim: A longer side keeps the identity as its eigenvectors.
+        allow_coupling: As for `extract`.
         reduction: As for `accumulate`.
         progress: Whether to show a progress bar.
         group: A process group whose ranks each hold a shard of the data.
 
     Returns:
-        For each trainable parameter's name, a block with the methods of `Kronecker`.
+        For each parameter's name, a block with the methods of `Kronecker`.
     """
     if isinstance(data, Iterator):
         raise TypeError("ekfac reads `data` twice, but an iterator can be read once. Pass `list(data)`.")
+    if empirical and mc_samples is not None:
+        raise ValueError("The empirical Fisher takes the labels of the data and samples none. Leave out mc_samples.")
+    kind: Any = EmpiricalKFAC if empirical else KFLR if mc_samples is None else partial(KFAC, mc_samples)
+    factors_of = partial(kind, max_dim=max_dim, mask=mask, pairs=pairs)
     batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group)
-    parameters = trainable(batches.model)
-    factors = FactorSum(
-        KFLR(max_dim=max_dim) if mc_samples is None else KFAC(mc_samples, max_dim=max_dim), parameters, group
-    )
-    divisor = feed_data(batches, [factors], "Eigenvectors")
-    blocks = {name: Kronecker(each)._eigen for name, each in factors.finish(divisor).items()}
-    # A single factor is the block itself, so its eigenvalues are right already.
-    if inexact := {
-        name: p for name, p in parameters.items() if name in factors.reached and len(blocks[name].bases) > 1
-    }:
-        for name in inexact:
-            _share_bases(blocks[name], group)
-        squares = Sum(
-            _RotatedDiagonal({id(p): blocks[name] for name, p in inexact.items()}, mc_samples), inexact, group
+    parameters = trainable(batches.model, params)
+
+    biases = partners(batches.model, parameters) if join_bias else {}
+    units, inexact = _decomposed(batches, factors_of(join_bias=join_bias), parameters, biases, allow_coupling)
+    covered = {id(parameter) for unit in units for parameter in unit.parameters}
+    # Only the pass shows which weights have a side for their bias to join.
+    if left := {name: parameter for name, parameter in parameters.items() if id(parameter) not in covered}:
+        more, more_inexact = _decomposed(batches, factors_of(), left, {}, allow_coupling)
+        units, inexact = units + more, inexact + more_inexact
+    if inexact:
+        squares = _Eigenvalues(factors_of(), parameters, inexact, batches.group)
+        squares.finish(feed_data(batches, [squares], "Eigenvalues", allow_coupling))
+    blocks = {unit.name: unit.block for unit in units}
+    return {name: block for name in parameters if (block := blocks.get(name))}
+
+
+def _decomposed(
+    batches: Data, extension: KroneckerFactors, parameters: Parameters, biases: dict[str, str], allow_coupling: bool
+) -> tuple[list[Unit], list[Unit]]:
+    """Make a pass for the factors. Return the units that they fit, and those whose eigenvalues are to be corrected."""
+    joined = set(biases.values())
+    sums = FactorSum(extension, {name: p for name, p in parameters.items() if name not in joined}, batches.group)
+    factors, reached = sums.finish(feed_data(batches, [sums], "Eigenvectors", allow_coupling)), sums.reached
+    del sums  # Each factor is freed once it is decomposed.
+    _require_finite(factors)
+    units, inexact = [], []
+    for name in list(factors):
+        sizes, weight = [len(factor) for factor in factors[name]], parameters[name]
+        bias = (
+            parameters[biases[name]] if name in biases and fits_both(sizes, weight, parameters[biases[name]]) else None
         )
-        for name, diagonal in squares.finish(feed_data(batches, [squares], "Eigenvalues")).items():
-            checked = Kronecker([diagonal.flatten()])._eigen.eigenvalues
-            blocks[name].eigenvalues = checked.view(blocks[name].eigenvalues.shape)
-    return blocks
+        if bias is None and prod(sizes) != weight.numel():
+            continue
+        with naming(name):
+            block = Kronecker(factors.pop(name))._eigen
+        units.append(Unit(name, block, weight, bias))
+        if name in reached and len(sizes) > 1:  # A single factor is the block itself.
+            _share_bases(block, batches.group)
+            inexact.append(units[-1])
+    return units, inexact
+
+
+def _require_finite(factors: dict[str, list[Tensor]]) -> None:
+    """Look at all before any is decomposed. What is not finite spreads, so the user needs to see how far."""
+    if flawed := [name for name, each in factors.items() if not all(factor.isfinite().all() for factor in each)]:
+        listed = ", ".join(map(repr, flawed if len(flawed) <= 8 else flawed[:4] + flawed[-4:]))
+        raise ValueError(
+            f"The Kronecker factors of {listed}{f' and {len(flawed) - 8} more' if len(flawed) > 8 else ''} are not "
+            "finite. Look for NaN or infinity in the data, the weights and the loss, or for overflow in half precision."
+        )
 
 
 def _share_bases(block: EigenBlock, group: Group) -> None:
@@ -86,44 +129,34 @@ def _share_bases(block: EigenBlock, group: Group) -> None:
             dist.broadcast(basis, group=group, group_src=0)
 
 
-class _RotatedDiagonal(Extension):
-    """diag(QᵀGQ), in the parameter's shape. `blocks` has the Q for the `id` of each parameter."""
+class _Eigenvalues(Merger):
+    """Replaces the eigenvalues of the units' blocks by diag(QᵀGQ) = Σᵥₙ (Qᵀg)², for the source of an extension."""
 
-    def __init__(self, blocks: dict[int, EigenBlock], mc_samples: int | None) -> None:
-        self._blocks, self.mc_samples = blocks, mc_samples
-        self.source = "exact_root" if mc_samples is None else "sampled_root"
+    extension: KroneckerFactors
 
-    def _request(self, run: Run) -> Reader:
-        return run.need(self._source(run), _RotatedSquares, self._blocks.__getitem__)
+    def __init__(self, extension: KroneckerFactors, parameters: Parameters, units: list[Unit], group: Group) -> None:
+        covered = {id(parameter) for unit in units for parameter in unit.parameters}
+        super().__init__(extension, {name: p for name, p in parameters.items() if id(p) in covered}, group)
+        self._units, self._degree = units, 2 * extension._degree_of_values
+        self._blocks = {unit.name: unit.block for unit in units if unit.block}
+        for block in self._blocks.values():
+            block.eigenvalues.zero_()
 
+    def request(self, run: Run, weight: float) -> Adder | None:
+        if not weight:
+            return None
+        rotation = Rotation(run, self.extension._source(run), self._units, Squares)
 
-class _RotatedSquares(tally.Reduction):
-    """Σᵥₙ (Qᵀg)²."""
+        def add(name: str, index: int) -> None:
+            for unit, squares in rotation.finished(index):
+                total = self._blocks[unit.name].eigenvalues
+                total.add_(squares.view(total.shape), alpha=weight**self._degree)
 
-    def __init__(self, owner: tally.Tally, block_of: Callable[[int], EigenBlock]) -> None:
-        super().__init__(owner)
-        self._block = block_of(id(self.parameter))
-        self._rotated = tally.Tally(self.parameter, self.workshop, self.index)
-        self._squares = self._rotated.need((Squares, ()))
+        return add
 
-    def shortcut(self, form: Form, place: tally.Place) -> bool:
-        self._rotated.add(_rotate(form, self._block), place)
-        return True
-
-    def result(self) -> Tensor:
-        return self._squares.result()
-
-
-def _rotate(form: Form, block: EigenBlock) -> Form:
-    """Return the form of Qᵀg. An outer product stays one, so its gradients need not be built."""
-    if isinstance(form, Outer | Indexed) and form.matrix == block.eigenvalues.shape:
-        for_outputs, for_inputs = block.bases[::-1] if form.inputs_first else block.bases
-        if isinstance(form, Outer):
-            return form.like(_times(form.outputs, for_outputs), _times(form.inputs, for_inputs))
-        if for_inputs is None:
-            return form.like(_times(form.outputs, for_outputs), form.ids, form.counted)
-    return form.mapped(form.shape, lambda gradients: block.to_eigenbasis(gradients.flatten(0, 1)).view_as(gradients))
-
-
-def _times(vectors: Tensor, basis: Tensor | None) -> Tensor:
-    return vectors if basis is None else vectors.to(basis.dtype) @ basis
+    def finish(self, divisor: float) -> dict[str, EigenBlock]:
+        for name, block in self._blocks.items():
+            total = sum_over_ranks(block.eigenvalues, self.group).div_(divisor**self._degree)
+            with naming(name):
+                block.eigenvalues = Kronecker([total.flatten()])._eigen.eigenvalues.view(total.shape)
+        return self._blocks

@@ -1,0 +1,80 @@
+"""(K + damping·I)⁻¹, checked against the model before any pass."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from torch import Tensor, nn
+
+from curvext._datasets.merging import Parameters
+from curvext._kernels.memory import chunk_size, spans
+from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
+from curvext.kronecker._rotation import Unit, fits_both, partners
+
+
+class Inverse:
+    """The units that cover the parameters, each with its block on the parameter's device."""
+
+    def __init__(
+        self, model: nn.Module, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float
+    ) -> None:
+        require_damping(damping)
+        self.parameters, self.damping, self.is_identity = parameters, float(damping), curvature is None
+        if curvature is None:
+            self.units = [Unit(name, None, parameter) for name, parameter in parameters.items()]
+            return
+        if not isinstance(curvature, Mapping):
+            raise TypeError(
+                f"curvature must map parameter names to blocks, as ekfac's result does, not be a "
+                f"{type(curvature).__name__}."
+            )
+        biases = partners(model, parameters)
+        units = [
+            self._unit(name, curvature[name], parameters[biases[name]] if name in biases else None)
+            for name in parameters
+            if name in curvature
+        ]
+        joined = {id(unit.bias) for unit in units}
+        self.units = [unit for unit in units if id(unit.weight) not in joined]
+        if missing := [name for name, p in parameters.items() if name not in curvature and id(p) not in joined]:
+            raise ValueError(
+                f"curvature has no block for '{missing[0]}'{f' and {len(missing) - 1} more' * (len(missing) > 1)}. "
+                "Fit it on this model, and pass the same `params` as there."
+            )
+        for unit in self.units:
+            with naming(unit.name):
+                self.eigenvalues(unit)
+
+    def _unit(self, name: str, given: Any, bias: Tensor | None) -> Unit:
+        weight = self.parameters[name]
+        with naming(name):
+            block = Kronecker(given) if isinstance(given, list | tuple) else given
+            block = block._eigen if isinstance(block, Kronecker) else block
+            if not isinstance(block, EigenBlock):
+                raise TypeError(
+                    f"curvature['{name}'] is a {type(given).__name__}. Pass a block of ekfac, a Kronecker or a list of "
+                    "factors. A diagonal d is [d.flatten()]."
+                )
+            sizes = block.eigenvalues.shape
+            is_joined = bias is not None and fits_both(sizes, weight, bias)
+            if not is_joined and not is_one_vector(weight.shape, sizes):
+                raise ValueError(
+                    f"Factors of sizes {list(sizes)} do not fit the shape {list(weight.shape)}. Fit the curvature on "
+                    "this model. With join_bias, `params` must hold the bias too."
+                )
+        bases = [None if basis is None else basis.to(weight.device) for basis in block.bases]
+        return Unit(name, EigenBlock(bases, block.eigenvalues.to(weight.device)), weight, bias if is_joined else None)
+
+    def eigenvalues(self, unit: Unit) -> Tensor:
+        """Return those of K + damping·I, flat."""
+        assert unit.block is not None
+        return unit.block._invertible(self.damping)
+
+    def solve_rotated(self, unit: Unit, rotated: Tensor, factor: float) -> Tensor:
+        """Turn a stack of Qᵀg into factor · (K + damping·I)⁻¹g, in place."""
+        if unit.block is None:
+            return rotated.mul_(factor / (1 + self.damping))
+        rows, scales = rotated.view(len(rotated), prod(unit.shape)), factor / self.eigenvalues(unit)
+        for span in spans(len(rows), chunk_size(rows.device) // rows.shape[1]):
+            rows[span] = unit.block._from_eigenbasis(rows[span] * scales)
+        return rotated

@@ -1,0 +1,194 @@
+"""Per-sample values in the eigenbasis of their parameter's block. An outer product stays one."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from curvext._curvature.sources import Source
+from curvext._engine.run import Run
+from curvext._forms.base import Dense, Form, Lazy
+from curvext._forms.convolution import Convolution
+from curvext._forms.indexed import Indexed
+from curvext._forms.joined import Joined
+from curvext._forms.outer import Outer
+from curvext._kernels.matmul import matmul
+from curvext._kernels.memory import Scratch
+from curvext._reductions.tally import Place, Reduction, Tally
+from curvext.extensions._kronecker import biases_of
+from curvext.kronecker._algebra import EigenBlock
+
+
+class Unit(NamedTuple):
+    """What one block acts on: a parameter, or a weight with its bias as one more input. No block is the identity."""
+
+    name: str
+    block: EigenBlock | None
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape if self.bias is None or self.block is None else self.block.eigenvalues.shape)
+
+    @property
+    def input_axis(self) -> int:
+        """For a weight with its bias."""
+        return int(self.shape[0] == len(self.weight))
+
+    def split(self, stack: Tensor) -> list[Tensor]:
+        """Cut `[Q, *shape]` into `[Q, *p]` for each parameter."""
+        parts = [stack] if self.bias is None else stack.tensor_split([-1], 1 + self.input_axis)
+        return [part.reshape(len(stack), *p.shape).contiguous() for part, p in zip(parts, self.parameters)]
+
+
+def partners(model: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return the name of the bias for each weight that has one to itself, if both are among the parameters."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    pairs = dict.fromkeys((names.get(id(weight)), names.get(id(bias))) for weight, bias in biases_of(model))
+    counts = Counter(name for pair in pairs for name in pair)
+    return {weight: bias for weight, bias in pairs if weight and bias and counts[weight] == counts[bias] == 1}
+
+
+def fits_both(sizes: Iterable[int], weight: Tensor, bias: Tensor) -> bool:
+    """Tell whether factors of these sizes are those of the weight with the bias as its last input."""
+    rows, columns = len(weight), prod(weight.shape[1:])
+    return (*sizes, len(bias)) in ((rows, columns + 1, rows), (rows + 1, columns, columns))
+
+
+class Rotation:
+    """A reduction of Qᵀg for each unit, in one run."""
+
+    def __init__(self, run: Run, source: Source, units: Iterable[Unit], kind: type[Reduction], *options: Any) -> None:
+        by_parameter = {id(parameter): unit for unit in units for parameter in unit.parameters}
+        self._units = [by_parameter[id(parameter)] for parameter in run.parameters]
+        self._request, self._unread = (kind, options), Counter(unit.name for unit in self._units)
+        self._tallies: dict[str, Tally] = {}
+        self._waiting: dict[str, tuple[Place, dict[bool, Form]]] = {}  # By whether the form is the bias's.
+        for index, (unit, parameter) in enumerate(zip(self._units, run.parameters)):
+            if parameter is unit.weight:
+                tally = self._tallies[unit.name] = Tally(parameter, run.workshop, index)
+                tally.shape = unit.shape
+                tally.need(self._request)
+        run.need(source, _Relay, self)
+
+    def add(self, index: int, parameter: Tensor, form: Form, place: Place) -> None:
+        unit = self._units[index]
+        if unit.bias is None:
+            self._tallies[unit.name].add(_rotate(form, unit.block), place)
+            return
+        if unit.name in self._waiting and self._waiting[unit.name][0] != place:
+            self._flush(unit)
+        _, forms = self._waiting.setdefault(unit.name, (place, {}))
+        forms[parameter is unit.bias] = form.settled()
+        if len(forms) == 2:
+            self._flush(unit)
+
+    def _flush(self, unit: Unit) -> None:
+        place, forms = self._waiting.pop(unit.name)
+        self._tallies[unit.name].add(_rotate(_join(unit, forms.get(False), forms.get(True)), unit.block), place)
+
+    def finished(self, index: int) -> Iterator[tuple[Unit, Tensor]]:
+        """Note that a parameter is final. If it was the last of its unit, yield that with its result."""
+        unit = self._units[index]
+        self._unread[unit.name] -= 1
+        if not self._unread[unit.name]:
+            if unit.name in self._waiting:
+                self._flush(unit)
+            yield unit, self._tallies.pop(unit.name).reductions[self._request].result()
+
+
+class _Relay(Reduction):
+    """Passes the forms on to a rotation."""
+
+    def __init__(self, tally: Tally, rotation: Rotation) -> None:
+        super().__init__(tally)
+        self._rotation, self.result_shape = rotation, (0,)
+
+    def shortcut(self, form: Form, place: Place) -> bool:
+        self._rotation.add(self.index, self.parameter, form, place)
+        return True
+
+
+def _join(unit: Unit, weight: Form | None, bias: Form | None) -> Form:
+    """Return the form of the weight with its bias. None stands for zeros."""
+    axis, like = unit.input_axis, weight or bias
+    assert like is not None
+    matrix = tuple(size - (place == axis) for place, size in enumerate(unit.shape))
+    weight = weight and _unfolded(weight, unit.block)
+    if bias and isinstance(weight, Outer) and weight.matrix == matrix and weight.inputs_first == (axis == 0):
+        outputs, inputs = weight.outputs, F.pad(weight.inputs, (0, 1), value=1)
+        # Unless both have the very same cotangents, the bias's gradient becomes one more position.
+        if not (weight.positions == 1 and isinstance(bias, Dense) and bias.values.data_ptr() == outputs.data_ptr()):
+            outputs = torch.cat([outputs, bias.dense()[:, :, None].to(outputs.dtype)], 2)
+            inputs = F.pad(weight.inputs, (0, 1, 0, 1))
+            inputs[:, -1, -1] = 1
+        return Outer(outputs, inputs, weight.counts, weight.inputs_first)
+
+    def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        parts = []
+        if weight:
+            values = weight.block(columns, samples, scratch)
+            parts.append(F.pad(values.reshape(*values.shape[:2], *matrix), (0, axis, 0, 1 - axis)))
+        if bias:
+            values = bias.block(columns, samples, Scratch()).unsqueeze(2 + axis)
+            parts.append(F.pad(values, (axis * matrix[1], 0, (1 - axis) * matrix[0], 0)))
+        return parts[0] if len(parts) == 1 else parts[0] + parts[1]
+
+    return Lazy(like, unit.shape, block)
+
+
+def _rotate(form: Form, block: EigenBlock | None) -> Form:
+    """Return the form of Qᵀg."""
+    if block is None or all(basis is None for basis in block.bases):
+        return form
+    form = _unfolded(form, block)
+    parts = form.parts if isinstance(form, Joined) else [form]
+    if all(_rotates_by_sides(part, block) for part in parts):
+        rotated = [_rotate_sides(part, block) for part in parts]  # type: ignore[arg-type]
+        return Joined(rotated) if len(rotated) > 1 else rotated[0]
+    return form.mapped(form.shape, lambda values: block.to_eigenbasis(values.flatten(0, 1)).view_as(values))
+
+
+def _sides_are_cheaper(positions: int, block: EigenBlock) -> bool:
+    """A side costs its basis for each position, and the whole gradient costs it for each entry of the other side."""
+    sizes = [0 if basis is None else len(basis) for basis in block.bases]
+    return len(sizes) == 2 and positions * sum(size**2 for size in sizes) <= block.eigenvalues.numel() * sum(sizes)
+
+
+def _unfolded(form: Form, block: EigenBlock | None) -> Form:
+    """Return a convolution on few pixels as the outer products with its patches."""
+    if not isinstance(form, Convolution) or form.geometry.groups > 1 or form.inputs_first or form.shape != form.kernel:
+        return form
+    if block is None or not _sides_are_cheaper(form.positions, block):
+        return form
+    maps, patches = form.operands(slice(None), slice(None), Scratch())
+    return Outer(maps[:, :, 0].mT, patches[0, :, 0], form.counts).reshaped(form.shape)
+
+
+def _rotates_by_sides(form: Form, block: EigenBlock) -> bool:
+    if not isinstance(form, Outer | Indexed) or form.matrix != block.eigenvalues.shape:
+        return False
+    return block.bases[0] is None if isinstance(form, Indexed) else _sides_are_cheaper(form.positions, block)
+
+
+def _rotate_sides(form: Outer | Indexed, block: EigenBlock) -> Form:
+    for_outputs, for_inputs = block.bases[::-1] if form.inputs_first else block.bases
+    if isinstance(form, Indexed):
+        return form.like(_times(form.outputs, for_outputs), form.ids, form.counted)
+    return form.like(_times(form.outputs, for_outputs), _times(form.inputs, for_inputs))
+
+
+def _times(vectors: Tensor, basis: Tensor | None) -> Tensor:
+    if basis is None:
+        return vectors
+    dtype = torch.promote_types(vectors.dtype, basis.dtype)
+    return matmul(vectors.flatten(0, -2).to(dtype), basis.to(dtype)).view(vectors.shape)
