@@ -1,0 +1,6 @@
+"""Differentially private training: clipped per-sample gradients, noise, Poisson sampling and the budget spent."""
+
+from curvext.privacy._engine import PrivacyEngine
+from curvext.privacy._loader import poisson_loader
+
+__all__ = ["PrivacyEngine", "poisson_loader"]

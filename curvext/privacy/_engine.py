@@ -1,0 +1,221 @@
+"""DP-SGD for any model and any `torch.optim` optimizer."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from curvext._engine.hooks import extend
+from curvext._errors import InputError, UnsupportedError, warn
+from curvext._options import positive_integer
+from curvext._ranks import Group
+from curvext._torch.modules import parameters_of
+from curvext.privacy._accounting import (
+    ACCOUNTANTS,
+    History,
+    epsilon_spent,
+    from_state,
+    noise_for,
+    steps_in,
+    to_state,
+    with_step,
+)
+from curvext.privacy._clipping import CLIPPINGS, clipped_sums
+from curvext.privacy._loader import sample_rate
+from curvext.privacy._noise import is_sharded, local, noisy_means
+from curvext.privacy._randomness import fresh_secret, require_generator, stream
+from curvext.privacy._separation import require_no_side_channel
+from curvext.privacy._stepping import Gate
+
+
+class PrivacyEngine:
+    """Makes each `optimizer.step()` see `.grad` = (Σₙ clip(gₙ) + noise) / batch_size, and counts the privacy spent.
+
+    Call `engine.backward(losses)` in place of `loss.backward()`, for each piece of a batch. The sum runs over all
+    pieces since the last step, on all ranks. The noise has deviation noise_multiplier · max_norm.
+
+    Args:
+        model: It is extended. Make the engine before the first forward pass.
+        optimizer: Of the model's parameters. A later engine for the same optimizer replaces this one.
+        max_norm: The most that one sample adds to the sum, as a norm over all trainable parameters.
+        batch_size: The expected number of samples in a step, over all ranks.
+        dataset_size: The number of samples that batches are drawn from, by Poisson sampling.
+        noise_multiplier: Give this, or else `epsilon`, `delta` and `steps`. It may be changed between steps, as an
+            attribute.
+        epsilon: The budget from which the noise is found.
+        delta: Of that budget, and the default of `epsilon()`.
+        steps: The number of steps that the budget is for. One more gives a warning.
+        clipping: `"flat"` is gₙ · min(1, max_norm / ‖gₙ‖). `"per_layer"` does that to each of the L trainable
+            parameters, with max_norm / √L. `"automatic"` is gₙ · max_norm / (‖gₙ‖ + 0.01).
+        generator: Makes the noise repeatable, so its seed must stay secret. By default the operating system seeds
+            each step, whatever `torch.manual_seed` was given.
+        group: The ranks that share each batch. It defaults to those of a `DistributedDataParallel` or sharded model.
+        accountant: From `dp-accounting`: `"rdp"` is quick, and `"pld"` takes seconds but gives a smaller epsilon.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        max_norm: float,
+        batch_size: float,
+        dataset_size: int,
+        noise_multiplier: float | None = None,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        steps: int | None = None,
+        clipping: Literal["flat", "per_layer", "automatic"] = "flat",
+        generator: torch.Generator | None = None,
+        group: Group = None,
+        accountant: Literal["rdp", "pld"] = "rdp",
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"PrivacyEngine takes the model itself, not a {type(model).__name__}.")
+        require_generator(generator)
+        self._max_norm, self._generator = _number("max_norm", max_norm), generator
+        self._rate, self._batch_size = sample_rate(batch_size, dataset_size), float(batch_size)
+        self._clipping = _choice("clipping", clipping, CLIPPINGS)
+        self._accountant = _choice("accountant", accountant, ACCOUNTANTS)
+        self._budget = None if epsilon is None else _number("epsilon", epsilon)
+        self._delta = None if delta is None else _number("delta", delta, below=1)
+        self._planned = self._last_step = None if steps is None else positive_integer("steps", steps)
+        self._history: History = ()
+        self._sums: dict[Tensor, Tensor] = {}
+        if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and None in (delta, steps)):
+            raise ValueError("Give either noise_multiplier, or else all of epsilon, delta and steps.")
+        self.noise_multiplier = self._noise_for_the_rest() if noise_multiplier is None else noise_multiplier
+        self._group = _group_of(model) if group is None else group
+        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._gate = Gate.before(optimizer, self._model, self._release)
+        extend(self._model)
+
+    @property
+    def max_norm(self) -> float:
+        """The most that one sample adds to the sum."""
+        return self._max_norm
+
+    @property
+    def noise_multiplier(self) -> float:
+        """The deviation of the noise in the next step, as a multiple of `max_norm`."""
+        return self._noise_multiplier
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        self._noise_multiplier = _number("noise_multiplier", value, may_be_zero=True)
+
+    def backward(self, losses: Tensor) -> None:
+        """Add the clipped gradients of some samples to the batch. `.grad` is left alone, and an error adds nothing.
+
+        Args:
+            losses: `[N]`, one for each sample of the forward pass. None may depend on another sample, not even
+                through a divisor. A sample whose gradient is not finite adds zero.
+        """
+        if self._gate.release != self._release:
+            raise UnsupportedError("A later PrivacyEngine has taken over this engine's optimizer. Use that one.")
+        _require_vector(losses)
+        require_no_side_channel(self._model, len(losses))
+        if losses.requires_grad:
+            self._add(clipped_sums(losses, self._trainable(), self._clipping, self._max_norm))
+
+    def epsilon(self, delta: float | None = None) -> float:
+        """Return the ε for which all steps so far are (ε, δ)-private against adding or removing one sample.
+
+        It assumes Poisson sampling at the rate batch_size / dataset_size, and needs `dp-accounting`.
+        """
+        if delta is None and self._delta is None:
+            raise ValueError("Give delta, here or to the engine. It should be well below 1 / dataset_size.")
+        delta = _number("delta", self._delta if delta is None else delta, below=1)
+        return epsilon_spent(self._history, delta, self._accountant)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the privacy spent, as plain numbers. It holds no seed and nothing of a batch."""
+        return to_state(self._history)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict` of this or any earlier release. Its steps count with their own settings.
+
+        If those differ from this engine's and it has a budget, the noise is found anew for the steps that are left.
+        """
+        self._history, self._last_step = from_state(state), self._planned
+        taken, settings = steps_in(self._history), {phase[:2] for phase in self._history}
+        if self._budget and self._planned and settings - {(self._rate, self.noise_multiplier)}:
+            if taken < self._planned and self.epsilon() < 0.99 * self._budget:
+                self.noise_multiplier = self._noise_for_the_rest()
+            else:
+                self._last_step = taken
+
+    def _noise_for_the_rest(self) -> float:
+        assert self._budget and self._delta and self._planned
+        left = self._planned - steps_in(self._history)
+        return noise_for(self._budget, self._delta, self._rate, left, self._accountant, self._history)
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in parameters_of(self._model) if parameter.requires_grad]
+
+    @torch.no_grad()
+    def _add(self, sums: dict[Tensor, Tensor]) -> None:
+        for parameter, total in sums.items():
+            if (pending := self._sums.setdefault(parameter, total)) is not total:
+                local(pending).add_(local(total))
+
+    def _release(self) -> Mapping[Tensor, Tensor]:
+        taken = steps_in(self._history)
+        if self._last_step is not None and taken >= self._last_step:
+            self._last_step = None
+            warn(f"The privacy budget is used up after {taken} steps, and this step goes beyond it. See epsilon().")
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        source = stream(fresh_secret(self._generator), "noise", rank, taken)
+        sums, self._sums = self._sums, {}
+        self._history = with_step(self._history, self._rate, self.noise_multiplier)
+        deviation = self.noise_multiplier * self._max_norm
+        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group)
+
+
+def _group_of(model: nn.Module) -> Group:
+    if isinstance(model, DistributedDataParallel):
+        return model.process_group
+    meshes = (p.device_mesh for p in model.parameters() if is_sharded(p))  # type: ignore[attr-defined]
+    if (mesh := next(meshes, None)) is None:
+        return None
+    return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+
+
+def _require_vector(losses: Tensor) -> None:
+    if not isinstance(losses, Tensor):
+        raise TypeError(f"backward takes a tensor with one loss for each sample, not a {type(losses).__name__}.")
+    if losses.ndim == 0:
+        raise InputError(
+            "backward takes one loss for each sample, [N], not a scalar: a mean over the batch or its tokens lets one "
+            "sample rescale all the others. Use reduction='none', and reduce within each sample."
+        )
+    if losses.ndim > 1:
+        raise InputError(
+            f"backward takes one loss for each sample, [N], not {list(losses.shape)}. Reduce within each sample, as "
+            "with losses.flatten(1).sum(1)."
+        )
+    if len(losses) and not losses.requires_grad:
+        raise UnsupportedError("The losses have no graph. Compute them outside no_grad(), with a trainable parameter.")
+
+
+def _number(name: str, value: Any, below: float = math.inf, may_be_zero: bool = False) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not 0 <= float(value) < below
+        or not (value or may_be_zero)
+    ):
+        bounds = ("at least 0" if may_be_zero else "above 0") + (f" and below {below}" if below < math.inf else "")
+        raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}.")
+    return float(value)
+
+
+def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
