@@ -1,5 +1,6 @@
 """The operators against dense matrices of one big batch."""
 
+from collections import UserDict
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from curvext import UnsupportedError, extend
 from curvext.operators import GGN, EmpiricalFisher, Hessian
+from curvext.spectrum import trace
+from test.support import damped
 
 every_operator = pytest.mark.parametrize("kind", [Hessian, GGN, EmpiricalFisher])
 
@@ -50,7 +53,9 @@ PROBLEMS = {
 
 def problem(name="classifier"):
     torch.manual_seed(0)
-    model, loss_fn, x, y = PROBLEMS[name]()
+    with torch.device("cpu"):  # The same numbers on every device.
+        parts = PROBLEMS[name]()
+    model, loss_fn, x, y = (part.to(torch.get_default_device()) if hasattr(part, "to") else part for part in parts)
     return model.double(), loss_fn, x.double(), y
 
 
@@ -216,3 +221,82 @@ def test_bad_input_is_explained():
         operator @ np.ones(31)
     with pytest.raises(TypeError, match="real"):
         operator @ torch.ones(31, dtype=torch.complex64)
+
+
+@every_operator
+def test_solve_matches_the_dense_inverse(kind):
+    model, loss_fn, x, y = problem()
+    operator, matrix = kind(model, loss_fn, [(x, y)]), damped(dense(kind, model, loss_fn, x, y), 0.05)
+    assert (torch.linalg.eigvalsh(matrix)[0] < 0) == (kind is Hessian)
+    columns = torch.randn(len(matrix), 3).double() * torch.tensor([1, 0, 1e-200], dtype=torch.float64)
+    found, expected = operator.solve(columns, 0.05), torch.linalg.solve(matrix, columns)
+    assert_close(found[:, :2], expected[:, :2])
+    assert_close(found[:, 2] * 1e200, expected[:, 2] * 1e200)
+
+
+def test_solve_takes_each_form_over_several_batches():
+    model, loss_fn, x, y = problem()
+    params = list(model[2].parameters())
+    operator, v = GGN(model, loss_fn, cut(x, y), params), [torch.randn_like(p) for p in params]
+    solution = operator.solve(v, torch.tensor(0.5))
+    assert_close([image + 0.5 * part for image, part in zip(operator @ solution, solution)], v)
+    assert_close(
+        operator.solve(parameters_to_vector(v), 0.5, tol=1e-3), parameters_to_vector(solution), atol=0.01, rtol=0
+    )
+    assert operator.solve(torch.ones(15, 0), 0.5).shape == (15, 0)
+
+
+def test_solve_in_float32_goes_as_far_as_rounding_allows():
+    model, loss_fn, x, y = problem()
+    matrix, v = damped(dense(GGN, model, loss_fn, x, y), 1e-4), torch.randn(31)
+    operator = GGN(model.float(), loss_fn.float(), [(x.float(), y)])
+    expected = torch.linalg.solve(matrix, v.double()).float()
+    assert (operator.solve(v, 1e-4) - expected).norm() < 1e-3 * expected.norm()
+    with pytest.raises(RuntimeError, match="did not converge.*above 1e-07.*working precision"):
+        operator.solve(v, 1e-4, tol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, RuntimeError, "did not converge.*Raise `damping`"),
+        ({"damping": 0.01, "max_steps": 2}, RuntimeError, "did not converge: after 2 steps.*max_steps"),
+        ({"damping": -1}, ValueError, "damping must be"),
+        ({"tol": 0}, ValueError, "`tol`"),
+        ({"v": torch.full((31,), torch.nan)}, ValueError, "NaN"),
+    ],
+)
+def test_solve_says_why_it_fails(options, error, message):
+    model, loss_fn, x, y = problem()
+    with pytest.raises(error, match=message):
+        GGN(model, loss_fn, [(x, y)]).solve(**{"v": torch.randn(31), "max_steps": 200} | options)
+
+
+class ScoresItself(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.model(x), labels)
+
+
+@every_operator
+def test_batches_may_be_mappings_alone(kind):
+    model, _, x, y = problem()
+    batches = [UserDict(labels=labels, x=inputs) for inputs, labels in cut(x, y)]
+    operator, matrix = (
+        kind(ScoresItself(model), lambda loss, _: loss, batches),
+        dense(kind, model, F.cross_entropy, x, y),
+    )
+    assert trace(operator)[0] == pytest.approx(matrix.trace().item())
+    assert_close(operator @ matrix[0], matrix @ matrix[0])
+
+
+def test_a_step_of_solve_moves_no_vector_to_the_host(transfers):
+    model, loss_fn, x, y = problem()
+    operator, v = GGN(model, loss_fn, [(x, y)]), torch.randn(31, 20).double()
+    operator @ v[:, 0]
+    with transfers() as counted, pytest.raises(RuntimeError, match="after 3 steps"):
+        operator.solve(v, 0.01, max_steps=3)
+    assert sum(counted.bytes.values()) < v.nbytes / 10

@@ -1,5 +1,6 @@
 """Curvature matrices of the loss over a whole data set, known by their products."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 
 from curvext._datasets.batch import scratch_buffers
 from curvext._datasets.passes import Data, Forward
-from curvext._datasets.weights import LossReduction
+from curvext._datasets.weights import LossReduction, coarsest_epsilon
 from curvext._errors import UnsupportedError
+from curvext._options import positive_integer
 from curvext._ranks import gather, sum_over_ranks
 from curvext._torch.modules import Dropout
+from curvext.operators import _minres
 from curvext.operators._products import fisher_product, ggn_product, hessian_product
 
 __all__ = ["GGN", "EmpiricalFisher", "Hessian"]
@@ -46,7 +49,8 @@ class _Curvature(ABC):
             loss_fn: `loss_fn(output, targets)` is a batch's scalar loss. A mean gives the mean over all the data,
                 whatever the batch sizes, and a sum gives the sum.
             data: `(inputs, targets)` pairs, in a list or a `DataLoader`, which may shuffle. A dict reaches the model
-                as `**inputs`, a tuple or list as `*inputs`. The graph of a single batch is built once and reused.
+                as `**inputs`, a tuple or list as `*inputs`. A mapping alone stands for `(mapping, None)`.
+                The graph of a single batch is built once and reused.
             params: Defaults to all that are trainable. Unused and frozen ones get rows and columns of zeros.
             reduction: How batches combine, where that cannot be told from the loss: `"sum"`, `"mean"` (by numbers
                 of samples), or a function of `(inputs, targets)` that returns what the loss divides by.
@@ -111,16 +115,61 @@ class _Curvature(ABC):
         Raises:
             UnsupportedError: If the data or the model differs from when the operator was made.
         """
-        if isinstance(other, Tensor):
-            if other.ndim not in (1, 2) or len(other) != self.shape[1]:
-                raise ValueError(f"Expected shape [D] or [D, K] with D = {self.shape[1]}, got {list(other.shape)}.")
-            return self._multiply(other[None])[0] if other.ndim == 1 else self._multiply(other.T).T
-        if not isinstance(other, Sequence) or not all(isinstance(part, Tensor) for part in other):
-            raise TypeError(f"Expected a tensor or a list of them, got {type(other).__name__}. NumPy needs to_scipy().")
-        expected, found = ([list(part.shape) for part in parts] for parts in (self._params, other))
-        if found != expected:
-            raise ValueError(f"Expected one tensor for each parameter, of shapes {expected}, got {found}.")
-        return self._unflatten(self @ torch.cat([part.flatten().to(self.device) for part in other]))
+        return self._map(lambda rows: self._multiply(rows).to(self.dtype), other)
+
+    @overload
+    def solve(
+        self, v: Tensor, damping: float | Tensor = ..., *, tol: float | None = ..., max_steps: int = ...
+    ) -> Tensor: ...
+
+    @overload
+    def solve(
+        self, v: Sequence[Tensor], damping: float | Tensor = ..., *, tol: float | None = ..., max_steps: int = ...
+    ) -> list[Tensor]: ...
+
+    def solve(
+        self,
+        v: Tensor | Sequence[Tensor],
+        damping: float | Tensor = 0.0,
+        *,
+        tol: float | None = None,
+        max_steps: int = 5000,
+    ) -> Tensor | list[Tensor]:
+        """Compute x = (A + damping·I)⁻¹v by MINRES, on the device. A may be indefinite. It is not differentiable.
+
+        Args:
+            v: As for `@`. The columns of a matrix share each pass over the data.
+            damping: Zero or more. A singular matrix, as the GGN mostly is, needs more than zero.
+            tol: The largest relative residual ‖(A + damping·I)x − v‖/‖v‖ of a column. By default it aims at ε^⅔, with ε
+                the dtype's precision, and accepts up to ε^⅓ if it gets no further.
+            max_steps: The most iterations. Each is one pass over the data.
+
+        Returns:
+            x, in the form of `v`.
+
+        Raises:
+            RuntimeError: If it does not converge.
+        """
+        if (isinstance(damping, Tensor) and damping.numel() != 1) or not 0 <= damping < math.inf:
+            raise ValueError(f"damping must be one finite number, zero or more, but is {damping}.")
+        if tol is not None and not 0 < tol < 1:
+            raise ValueError(f"`tol` is a relative residual, between 0 and 1, got {tol}.")
+        shift, max_steps = float(damping), positive_integer("max_steps", max_steps)
+        eps = coarsest_epsilon(self._model)
+
+        def solve_rows(rows: Tensor) -> Tensor:
+            rows = rows.detach().to(self.device, torch.promote_types(self.dtype, torch.float32))
+            if not rows.isfinite().all():
+                raise ValueError("`v` holds NaN or infinity. Check the loss or the gradient that it came from.")
+            aim, limit = tol or eps ** (2 / 3), tol or eps ** (1 / 3)
+            solved = (
+                _minres.solve(lambda x: self._multiply(x).add_(x, alpha=shift), rows, aim, limit, max_steps)
+                if rows.numel()
+                else rows
+            )
+            return solved.to(self.dtype)
+
+        return self._map(solve_rows, v)
 
     def to_scipy(self) -> LinearOperator:
         """The operator for `scipy.sparse.linalg`, on NumPy arrays of at least float32."""
@@ -135,14 +184,28 @@ class _Curvature(ABC):
     def _batch_product(self, forward: Forward) -> _Product:
         """Multiplication by one batch's matrix over the trainable parameters."""
 
+    def _map(self, on_rows: Callable[[Tensor], Tensor], other: Tensor | Sequence[Tensor]) -> Any:
+        """Apply a function of `[K, D]` to a vector, a matrix or a list of tensors."""
+        if isinstance(other, Tensor):
+            if other.ndim not in (1, 2) or len(other) != self.shape[1]:
+                raise ValueError(f"Expected shape [D] or [D, K] with D = {self.shape[1]}, got {list(other.shape)}.")
+            if other.is_complex():
+                raise TypeError("The operator is real. Multiply the real and the imaginary part separately.")
+            return on_rows(other[None])[0] if other.ndim == 1 else on_rows(other.T).T
+        if not isinstance(other, Sequence) or not all(isinstance(part, Tensor) for part in other):
+            raise TypeError(f"Expected a tensor or a list of them, got {type(other).__name__}. NumPy needs to_scipy().")
+        expected, found = ([list(part.shape) for part in parts] for parts in (self._params, other))
+        if found != expected:
+            raise ValueError(f"Expected one tensor for each parameter, of shapes {expected}, got {found}.")
+        return self._unflatten(self._map(on_rows, torch.cat([part.flatten().to(self.device) for part in other])))
+
     def _multiply(self, rows: Tensor) -> Tensor:
-        if rows.is_complex():
-            raise TypeError("The operator is real. Multiply the real and the imaginary part separately.")
+        """Return the products in at least float32."""
         if _fingerprint(self._model) != self._fingerprint:
             raise UnsupportedError("The model's parameters have changed since the operator was made. Make a new one.")
         total = torch.zeros(rows.shape, dtype=torch.promote_types(self.dtype, torch.float32), device=self.device)
         if not self._trainable:
-            return total.to(self.dtype)
+            return total
         vectors = [self._trainable_only(self._unflatten(row)) for row in rows.detach()]
 
         def apply(product: _Product) -> list[list[Tensor]]:
@@ -160,7 +223,7 @@ class _Curvature(ABC):
                     add(apply(product), weight)
         else:
             self._run(lambda forward: apply(self._batch_product(forward)), add)
-        return sum_over_ranks(total, self._group).to(self.dtype)
+        return sum_over_ranks(total, self._group)
 
     def _kept_products(self) -> list[tuple[_Product, float]]:
         if self._kept is None:
@@ -241,4 +304,6 @@ def _refuse_dropout(model: nn.Module) -> None:
 
 def _fingerprint(model: nn.Module) -> list[tuple[bool, str]]:
     """Changes with the parameters, also by writes to `.data`. Norms are compared as text, where NaN equals itself."""
-    return [(param.requires_grad, param.detach().norm().item().hex()) for param in model.parameters()]
+    params = list(model.parameters())
+    norms = torch.stack([param.detach().norm().to(params[0].device) for param in params]).tolist()
+    return [(param.requires_grad, norm.hex()) for param, norm in zip(params, norms)]

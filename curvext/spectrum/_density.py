@@ -50,7 +50,7 @@ def density(
     sigma = width * (high - low if high - low > 100 * torch.finfo(prober.dtype).eps * magnitude else magnitude or 1)
     margin = _MARGIN_IN_WIDTHS * sigma
     points = round((high - low + 2 * margin) / sigma * _POINTS_PER_WIDTH) + 1
-    grid = torch.linspace(low - margin, high + margin, points, dtype=torch.float64)
+    grid = torch.linspace(low - margin, high + margin, points, dtype=torch.float64, device="cpu")
     kernels = torch.distributions.Normal(nodes, sigma)
     return grid, torch.cat([kernels.log_prob(part[:, None]).exp() @ weights for part in grid.split(1024)])
 
