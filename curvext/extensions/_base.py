@@ -104,6 +104,10 @@ class Extension(Quantity):
         return {"gradient": 1, "jacobian": 0}.get(self.source, 0.5)
 
     @property
+    def _merges_ranks(self) -> bool:  # type: ignore[override]
+        return type(self).reduce is not Extension.reduce and not self.per_sample
+
+    @property
     def _is_first_order(self) -> bool:
         """Whether its reference needs no second derivative of the model."""
         return self.source in ("gradient", "jacobian")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from math import isqrt
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,23 +34,24 @@ class DirectionalGrad(Extension):
     def __init__(self, directions: Mapping[Tensor, Tensor] | Mapping[str, Tensor]) -> None:
         if not isinstance(directions, Mapping) or not directions:
             raise TypeError("directions must map at least one parameter, or its name, to a tensor [Q, *p].")
-        self._directions: dict[Any, Tensor] = dict(directions.items())  # type: ignore[arg-type]
         counts = {len(value) if isinstance(value, Tensor) and value.ndim else None for value in directions.values()}
         if len(counts) > 1 or None in counts:
             raise ValueError(
                 "Each of directions must be a tensor [Q, *p] with the same Q. For one direction, pass d[None]."
             )
         self._count: int = counts.pop()  # type: ignore[assignment]
+        self._directions = [(key, whole(direction)) for key, direction in directions.items()]
 
     def _states(self, run: Run, factor: float) -> Reader:
-        names = (
-            {name: p for model in run.graph.models for name, p in model.named_parameters(remove_duplicate=False)}
-            if any(isinstance(key, str) for key in self._directions)
-            else {}
-        )
+        names: dict[str, Tensor] = {}
+        if any(isinstance(key, str) for key, _ in self._directions):
+            names = {
+                name: p for model in run.graph.models for name, p in model.named_parameters(remove_duplicate=False)
+            }
         known, self._by_parameter = set(map(id, run.graph.all_parameters)), {}
-        for key, direction in self._directions.items():
-            if id(parameter := names.get(key) if isinstance(key, str) else key) not in known or parameter is None:
+        for key, direction in self._directions:
+            parameter = run.graph.stored(names.get(key, key) if isinstance(key, str) else key)  # type: ignore[arg-type]
+            if id(parameter) not in known:
                 label = repr(key) if isinstance(key, str) else f"a tensor {list(getattr(key, 'shape', ()))}"
                 raise InputError(
                     f"directions has {label} as a key, which is no parameter of the model. Use model.parameters()."
@@ -66,7 +66,7 @@ class DirectionalGrad(Extension):
 
     def _of(self, parameter: Tensor, like: Tensor) -> Tensor | None:
         direction = self._by_parameter.get(id(parameter))
-        return None if direction is None else whole(direction).to(like.device, like.dtype)
+        return None if direction is None else direction.to(like.device, like.dtype)
 
     def reduce(self, block: Block) -> Tensor:
         gradients = block.values[0]

@@ -66,14 +66,14 @@ def biases_of(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _weights_with_bias(run: Run) -> ParameterSet:
-    joined = {id(weight) for model in run.graph.models for weight, _ in biases_of(model)}
+    joined = {id(run.graph.stored(weight)) for model in run.graph.models for weight, _ in biases_of(model)}
     return ParameterSet.union(ParameterSet.of(i) for i, p in enumerate(run.parameters) if id(p) in joined)
 
 
 class KroneckerFactors(Extension):
     """Factors of Σ ssᵀ for the columns s of a source."""
 
-    _cheaper = "a smaller max_dim"
+    _cheaper, _merges_ranks = "a smaller max_dim", True
 
     mask: Tensor | str | None = None
     pairs = join_bias = False

@@ -18,6 +18,8 @@ from curvext.influence._training import Products, SelfProducts
 
 __all__ = ["scores", "self_scores"]
 
+_Data = partial(Data, takes_shards=True, weighs_alone=True)
+
 
 def scores(
     model: nn.Module,
@@ -58,10 +60,10 @@ def scores(
     Returns:
         `[Q, N]`, in the order of the batches, on the model's device, in at least float32.
     """
-    read = partial(Data, model, loss_fn, reduction=reduction, progress=progress)
+    read = partial(_Data, model, loss_fn, reduction=reduction, progress=progress)
     training = read(batches := Batches(train, "train"), group=group)
     parameters = trainable(training.model, params)
-    inverse = Inverse(training.model, parameters, curvature, damping)
+    inverse = Inverse(training, parameters, curvature, damping)
     asked = Queries(Batches(queries, "queries"), inverse, max_queries, training.group)
     found: list[tuple[list[int], Tensor]] = []
     with evaluation_mode(training.model):
@@ -100,9 +102,9 @@ def self_scores(
     Returns:
         `[N]`, the diagonal of `scores(model, loss_fn, train, train)`.
     """
-    training = Data(model, loss_fn, Batches(train, "train"), reduction=reduction, progress=progress, group=group)
+    training = _Data(model, loss_fn, Batches(train, "train"), reduction=reduction, progress=progress, group=group)
     parameters = trainable(training.model, params)
-    products = SelfProducts(Inverse(training.model, parameters, curvature, damping), training.group)
+    products = SelfProducts(Inverse(training, parameters, curvature, damping), training.group)
     with evaluation_mode(training.model):
         feed_data(training, [products], "Scoring", allow_coupling)
     return products.joined()

@@ -24,8 +24,6 @@ class Batches:
             warn(f"`{name}` shuffles, so you cannot tell which score is which sample's. Pass shuffle=False.")
 
     def __len__(self) -> int:
-        if len(self._items) == 1:  # type: ignore[arg-type]
-            raise TypeError
         return len(self._items)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from curvext._datasets.merging import Parameters
+from curvext._datasets.passes import Data
 from curvext._kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
 from curvext.kronecker._rotation import Unit, fits_both, partners
@@ -15,10 +17,9 @@ from curvext.kronecker._rotation import Unit, fits_both, partners
 class Inverse:
     """The units that cover the parameters, each with its block on the parameter's device."""
 
-    def __init__(
-        self, model: nn.Module, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float
-    ) -> None:
+    def __init__(self, data: Data, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float) -> None:
         require_damping(damping)
+        self._lockstep = data.lockstep
         self.parameters, self.damping, self.is_identity = parameters, float(damping), curvature is None
         if curvature is None:
             self.units = [Unit(name, None, parameter) for name, parameter in parameters.items()]
@@ -28,7 +29,7 @@ class Inverse:
                 f"curvature must map parameter names to blocks, as ekfac's result does, not be a "
                 f"{type(curvature).__name__}."
             )
-        biases = partners(model, parameters)
+        biases = partners(data.model, parameters)
         units = [
             self._unit(name, curvature[name], parameters[biases[name]] if name in biases else None)
             for name in parameters
@@ -62,8 +63,14 @@ class Inverse:
                     f"Factors of sizes {list(sizes)} do not fit the shape {list(weight.shape)}. Fit the curvature on "
                     "this model. With join_bias, `params` must hold the bias too."
                 )
-        bases = [None if basis is None else basis.to(weight.device) for basis in block.bases]
-        return Unit(name, EigenBlock(bases, block.eigenvalues.to(weight.device)), weight, bias if is_joined else None)
+        bases = [None if basis is None else basis.to(self.device_of(weight)) for basis in block.bases]
+        return Unit(
+            name, EigenBlock(bases, block.eigenvalues.to(self.device_of(weight))), weight, bias if is_joined else None
+        )
+
+    def device_of(self, parameter: Tensor) -> torch.device:
+        """Return where it is worked on. FSDP may store it elsewhere."""
+        return self._lockstep.device if self._lockstep else parameter.device
 
     def eigenvalues(self, unit: Unit) -> Tensor:
         """Return those of K + damping·I, flat."""

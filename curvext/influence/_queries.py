@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from curvext._curvature.sources import GRADIENT
-from curvext._datasets.merging import Adder, Merger, Parameters
+from curvext._datasets.merging import Adder, Merger
 from curvext._engine.quantity import Quantity
 from curvext._engine.run import Run
 from curvext._kernels.memory import available_bytes
@@ -33,9 +33,7 @@ class Queries(Merger):
 
     def __init__(self, batches: Batches, inverse: Inverse, most: int | None, group: Group) -> None:
         super().__init__(Quantity(), inverse.parameters, group)
-        self._most = min(
-            gather(_fitting(self.parameters) if most is None else positive_integer("max_queries", most), group)
-        )
+        self._most = min(gather(_fitting(inverse) if most is None else positive_integer("max_queries", most), group))
         batches.is_checked = group is not None
         self._batches, self._items, self._inverse = batches, iter(batches), inverse
         self.count, self.are_done, self._is_full = 0, False, False
@@ -86,10 +84,10 @@ class Queries(Merger):
         return places, directions
 
 
-def _fitting(parameters: Parameters) -> int:
+def _fitting(inverse: Inverse) -> int:
     sizes: Counter[torch.device] = Counter()
-    for parameter in parameters.values():
-        sizes[parameter.device] += parameter.numel() * max(parameter.itemsize, 4)
+    for parameter in inverse.parameters.values():
+        sizes[inverse.device_of(parameter)] += parameter.numel() * max(parameter.itemsize, 4)
     return max(
         1, int(min(maxsize, *(_SHARE * available_bytes(device) / max(size, 1) for device, size in sizes.items())))
     )

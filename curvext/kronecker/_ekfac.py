@@ -57,7 +57,8 @@ def ekfac(
         allow_coupling: As for `extract`.
         reduction: As for `accumulate`.
         progress: Whether to show a progress bar.
-        group: A process group whose ranks each hold a shard of the data.
+        group: A process group whose ranks each hold a shard of the data. For a model under `fully_shard` it is that of
+            its mesh. Each rank gets the whole blocks.
 
     Returns:
         For each parameter's name, a block with the methods of `Kronecker`.
@@ -68,7 +69,7 @@ def ekfac(
         raise ValueError("The empirical Fisher takes the labels of the data and samples none. Leave out mc_samples.")
     kind: Any = EmpiricalKFAC if empirical else KFLR if mc_samples is None else partial(KFAC, mc_samples)
     factors_of = partial(kind, max_dim=max_dim, mask=mask, pairs=pairs)
-    batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group)
+    batches = Data(model, loss_fn, data, reduction=reduction, progress=progress, group=group, takes_shards=True)
     parameters = trainable(batches.model, params)
 
     biases = partners(batches.model, parameters) if join_bias else {}

@@ -52,7 +52,7 @@ class Unit(NamedTuple):
 
 def partners(model: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, str]:
     """Return the name of the bias for each weight that has one to itself, if both are among the parameters."""
-    names = {id(parameter): name for name, parameter in parameters.items()}
+    names = {id(parameter): name for name, parameter in model.named_parameters() if name in parameters}
     pairs = dict.fromkeys((names.get(id(weight)), names.get(id(bias))) for weight, bias in biases_of(model))
     counts = Counter(name for pair in pairs for name in pair)
     return {weight: bias for weight, bias in pairs if weight and bias and counts[weight] == counts[bias] == 1}

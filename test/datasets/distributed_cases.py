@@ -22,6 +22,7 @@ from curvext.operators import GGN, EmpiricalFisher, Hessian
 from curvext.optim import KFACPreconditioner
 from test.datasets import sharded_cases
 from test.datasets.problems import cut, exact_extensions, gradients, gram, one_batch, plain_gradients, problem
+from test.influence import distributed_cases as influence_cases
 
 
 def part(x, y, rank, border=4):
@@ -170,6 +171,7 @@ CASES = {
     "FSDP": partial(fsdp_is_refused, flat_fsdp),
     "FSDP, original parameters": partial(fsdp_is_refused, partial(flat_fsdp, use_orig_params=True)),
     **sharded_cases.CASES,
+    **influence_cases.CASES,
 }
 
 
