@@ -10,9 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from curvext import UnsupportedError, extend
-from curvext.extensions import KFLR, EmpiricalKFAC, Variance
+from curvext.extensions import KFAC, KFLR, EmpiricalKFAC, Variance
 from curvext.optim import KFACPreconditioner
 from test.datasets.problems import gradients, mlp, one_batch, plain_gradients, problem
+from test.problems.base import Net
 from test.support import load_stored
 from test.trial import dense
 
@@ -183,6 +184,112 @@ def test_a_stored_state_of_format_1_loads():
     assert_close(gradients(model), expected, rtol=1e-4, atol=1e-6)
 
 
+def tied(width):
+    return Net(lambda self, x: self.table(x).tanh() @ self.table.weight.T, table=nn.Embedding(5, width)).double()
+
+
+@pytest.mark.parametrize(("width", "shapes"), [(4, [(20, 20)]), (205, [(5, 5), (205, 205)])])
+def test_a_large_weight_gets_a_pair_also_after_a_state_with_its_block(width, shapes):
+    model, (x, y) = tied(width), torch.randint(5, (2, 10))
+    preconditioner, before = KFACPreconditioner(model, update_every=2), F.cross_entropy(model(x), y).item()
+    diagonal = {"table.weight": [torch.ones(5 * width)]}
+    preconditioner.load_state_dict({"version": 1, "steps": 1, "factors": diagonal, "updates": {"table.weight": 1}})
+    train(model, preconditioner, F.cross_entropy, x, y, steps=4)
+    assert [factor.shape for factor in preconditioner.state_dict()["factors"]["table.weight"]] == shapes
+    assert F.cross_entropy(model(x), y) < before
+
+
+class InputsFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias, self.weight = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(4, 3))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 3), lambda: nn.Linear(1, 3), InputsFirst])
+def test_weight_and_bias_in_one_block_solve_least_squares_in_one_step(make):
+    model = make().double()
+    x, y = torch.randn(10, model.weight.numel() // 3).double() + 2, torch.randn(10, 3).double()
+    options = {"damping": 1e-12, "kl_clip": None, "curvature": KFLR(join_bias=True)}
+    first, resumed = KFACPreconditioner(model, **options), KFACPreconditioner(model, **options)
+    first.backward(F.mse_loss(model(x), y))
+    resumed.load_state_dict(first.state_dict())
+    model.zero_grad()
+    resumed.backward(F.mse_loss(model(x), y))
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    inputs = F.pad(x, (0, 1), value=1)
+    assert_close(model(x), inputs @ torch.linalg.solve(inputs.T @ inputs, inputs.T @ y))
+
+
+def test_mask_keeps_padding_out_of_the_factors():
+    class Masked(nn.Linear):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    model, x, mask = Masked(3, 2), torch.randn(4, 5, 3), torch.rand(4, 5) < 0.5
+    preconditioner = KFACPreconditioner(model, mask="attention_mask")
+    preconditioner.backward((model(x, mask).square() * mask[..., None]).sum())
+    assert_close(preconditioner.state_dict()["factors"]["weight"][1], x[mask].T @ x[mask] / mask.sum())
+    with pytest.raises(ValueError, match=r"KFAC\(mask=...\)"):
+        KFACPreconditioner(model, mask="attention_mask", curvature=KFAC())
+
+
+def scaler_on(device, scale):
+    scaler = torch.amp.GradScaler(device, scale, growth_interval=1)
+    assert scaler.is_enabled()
+    return scaler
+
+
+@pytest.mark.parametrize(
+    "given", [lambda s, loss: s.scale(loss) / 2, lambda s, loss: loss / 2], ids=["scaled", "plain"]
+)
+def test_a_scaler_changes_no_step(given, device):
+    model, loss_fn, x, y = problem("summed")
+    (model, x, y), scaler = (model.float(), x.float(), y.float()), scaler_on(device, 2.0**70)
+    twin, options = copy.deepcopy(model), {"update_every": 2, "curvature": KFLR()}
+    plain, scaled = KFACPreconditioner(twin, **options), KFACPreconditioner(model, scaler=scaler, **options)
+    train(twin, plain, lambda *args: loss_fn(*args) / 2, x, y, steps=3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        scaled.backward(given(scaler, loss_fn(model(x), y)))
+        scaler.step(optimizer)
+        scaler.update()
+    assert_close((model.state_dict(), scaled.state_dict()), (twin.state_dict(), plain.state_dict()))
+
+
+@pytest.mark.no_default_device
+def test_an_overflow_leaves_the_averages_and_is_made_up_for():
+    model, x, y = mlp(), torch.randn(10, 3), torch.randint(3, (10,))
+    scaler, optimizer = scaler_on("cpu", 1.0), torch.optim.SGD(model.parameters(), lr=0.1)
+    preconditioner, states = KFACPreconditioner(model, update_every=2, scaler=scaler), []
+    for next_scale in 1.0, 2.0**22, 1.0, 1.0:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        preconditioner.backward(scaler.scale(loss))
+        scaler.step(optimizer)
+        scaler.update(next_scale)
+        states.append(copy.deepcopy((model.state_dict(), preconditioner.state_dict())))
+    assert_close(states[2], states[1], rtol=0, atol=0)
+    assert set(states[3][1]["updates"].values()) == {2}
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_only_an_update_waits_for_the_device(transfers, device, scaled):
+    model, x, y = nn.Sequential(*(mlp() for _ in range(3))), torch.randn(10, 3), torch.randint(3, (10,))
+    preconditioner = KFACPreconditioner(model, update_every=2, scaler=scaler_on(device, 8.0) if scaled else None)
+    counts = []
+    for _ in range(4):
+        loss = F.cross_entropy(model(x), y)
+        with transfers() as counted:
+            preconditioner.backward(loss)
+        counts.append(sum(counted.calls.values()))
+    assert counts[2] <= 3 and counts[3] == 0
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -201,7 +308,9 @@ def test_a_state_that_does_not_fit_is_refused(change, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"damping": 0}, {"decay": 1}, {"update_every": 0}, {"kl_clip": -1}, {"curvature": Variance()}], ids=str
+    "options",
+    [{"damping": 0}, {"decay": 1}, {"update_every": 0}, {"kl_clip": -1}, {"curvature": Variance()}, {"scaler": 2}],
+    ids=str,
 )
 def test_bad_options_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):

@@ -45,7 +45,7 @@ class _Product(Extension):
         raise NotImplementedError
 
     def _request(self, run: Run) -> Reader:
-        run.call.retain_graph = True
+        run.keep_graph()
         multiply, parameters = _guarded(self._multiplier(run.objective), run.graph, self.savefield), run.parameters
         reached = set(run.plan.leaves.values()) if run.n and run.plan.cut.predictions else set()
         return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)

@@ -86,10 +86,11 @@ def corrects_eigenvalues(border):
         assert_close(found[name].to_dense(), block.to_dense())
 
 
-def preconditions(name, wrapper=None, curvature=None, border=4, count=lambda y: None):
+def preconditions(name, wrapper=None, curvature=None, border=4, count=lambda y: None, scaled=False):
     model, loss_fn, x, y = problem(name)
     alone, own = copy.deepcopy(model), part(x, y, dist.get_rank(), border)
     options = {"update_every": 2, "curvature": curvature or ext.KFLR()}
+    scaler = options["scaler"] = torch.amp.GradScaler("cpu", 4.0, enabled=scaled)
     reference = KFACPreconditioner(alone, **options)
     wrapped = model if wrapper is None else DistributedDataParallel(model, **wrapper)
     preconditioner = KFACPreconditioner(wrapped, group=dist.group.WORLD if wrapper is None else None, **options)
@@ -98,8 +99,12 @@ def preconditions(name, wrapper=None, curvature=None, border=4, count=lambda y: 
         if step != 3:  # The last step adds to the gradients before it.
             optimizer.zero_grad()
         reference.backward(loss_fn(alone(x), y))
-        with wrapped.no_sync() if wrapper == {} and step == 2 else nullcontext():
-            preconditioner.backward(loss_fn(wrapped(own[0]), own[1]), count=count(own[1]))
+        with wrapped.no_sync() if wrapper == {} and step in (1, 2) else nullcontext():
+            loss = scaler.scale(loss_fn(wrapped(own[0]), own[1]))
+            if step == 2:
+                preconditioner.backward(loss, count=count(own[1]))
+        if step != 2:
+            preconditioner.backward(loss, count=count(own[1]))
         assert_close(gradients(model), gradients(alone))
         optimizer.step()
     assert_close(preconditioner.state_dict(), reference.state_dict())
@@ -163,6 +168,7 @@ CASES = {
     "preconditioner": partial(preconditions, "images"),
     **{f"preconditioner, DDP, {wrapper}": partial(preconditions, "images", each) for wrapper, each in WRAPPERS.items()},
     "preconditioner, a summed loss": partial(preconditions, "summed", {}),
+    "preconditioner, a scaled sum": partial(preconditions, "summed", {}, scaled=True),
     "preconditioner, empirical": partial(preconditions, "tokens", curvature=ext.EmpiricalKFAC()),
     "preconditioner, a layer that one rank skips": partial(preconditions, "routed"),
     "preconditioner, a rank whose labels are ignored": partial(preconditions, "classifier", border=1),
