@@ -12,6 +12,8 @@ from torch import Tensor
 from benchmarks.workloads import Task
 
 MAX_NORM = 1e-3  # Small enough to clip on every workload.
+NOISE_MULTIPLIER = 1e-9  # Noise costs the same at any size, and this little leaves the values fit to be checked.
+PROJECTED_SIZE = 1024
 TOLERANCE = 1e-2  # Rounding flips a few ReLUs and pooling indices, which moves a gradient by more than rounding.
 
 Results = dict[str, Any]
@@ -41,7 +43,7 @@ class MissingResult(Exception):
 
 def require_agreement(digest: Digest, reference: dict[str, Expected]) -> None:
     for key, found in digest.items():
-        value, noise = reference[key]
+        found, (value, noise) = found.cpu(), reference[key]
         if found.shape != value.shape:
             raise WrongValue(f"{key} has {len(found)} rows for {len(value)} samples")
         error, size = float((found - value).norm()), float(value.norm())
@@ -62,16 +64,30 @@ def probes(size: int) -> Tensor:
 
 
 def entries(task: Task, results: Results) -> Digest:
-    return {name: pick_entries(_get(results, name), p.shape) for name, p in task.model.named_parameters()}
+    return {name: pick_entries(_get(results, name), p.shape) for name, p in task.trainable.items()}
 
 
 def totals(task: Task, results: Results) -> Digest:
-    return {name: _get(results, name).sum() for name, _ in task.model.named_parameters()}
+    return {name: _get(results, name).sum() for name in task.trainable}
 
 
 def whole_norms(task: Task, results: Results) -> Digest:
     """Ghost clipping gives no norms by parameter, so their sum is compared."""
     return {"the squared norm": sum(results.values())}
+
+
+def whole_products(task: Task, results: Results) -> Digest:
+    """Forward-mode differentiation gives no products by parameter, so their sum is compared."""
+    return {"the inner product": sum(results.values())}
+
+
+def projected_norms(task: Task, results: Results) -> Digest:
+    """Each library has a random map of its own. All keep the squared norm on average."""
+    return {"the squared norm": sum(_get(results, name).square().sum(1) for name in task.trainable)}
+
+
+def kernel(task: Task, results: Results) -> Digest:
+    return {"the kernel": project(sum(results.values()).flatten(2).flatten(0, 1))}
 
 
 def factors(task: Task, results: Results, sampled: bool = False) -> Digest:
@@ -88,7 +104,7 @@ def factor_key(layer: str, side: str, approx: str) -> str:
 
 
 def project(factor: Tensor) -> Tensor:
-    directions = probes(len(factor))
+    directions = probes(len(factor)).to(factor)
     return directions.T @ factor @ directions
 
 

@@ -1,96 +1,105 @@
-"""Run curvext beside its peers, then write the table and the chart of docs/benchmarks.md.
+"""Run curvext beside its peers, then write the tables and the chart of docs/benchmarks.md.
 
-The selected cells are measured anew, and the others keep their saved figures. At another scale
-than 1, the table and the chart go to build/benchmarks and the docs stay as they are.
+The selected cells are measured anew, and the others keep their saved figures. On a GPU, or at another
+scale than 1, the tables and the chart go to build/benchmarks and the docs stay as they are.
 """
 
 import argparse
+import sys
 import time
-from dataclasses import replace
-from pathlib import Path
+from itertools import groupby
 
-from benchmarks import chart, table
-from benchmarks.contenders import CONTENDERS, FIRST_ORDER
-from benchmarks.isolation import Failure, isolated, preload
-from benchmarks.options import common_parser
+from benchmarks import report, table
+from benchmarks.contenders import CONTENDERS, FROM_GRADIENTS
+from benchmarks.isolation import Failure, Worker, preload
+from benchmarks.options import common_parser, positive
 from benchmarks.quantities import QUANTITIES, quantities_on
-from benchmarks.record import Record
+from benchmarks.race import Race
+from benchmarks.record import Cell, Record
+from benchmarks.score import MEASURES
 from benchmarks.trial import Trial, modules_needed
 from benchmarks.workloads import SMALL_WORKLOADS
 
-ROOT = Path(__file__).resolve().parent.parent
 # These take minutes and repeat the kernel of the sampled GGN diagonal, so they run only when asked for by name.
 ON_REQUEST = {("distilgpt2", "SumGradSquared"), ("distilgpt2", "Variance")}
+MODES = ("eager", "compiled")
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = common_parser("compare", __doc__, [*SMALL_WORKLOADS, "distilgpt2"], seconds=2)
     parser.add_argument("--quantity", nargs="+", choices=QUANTITIES)
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--mode", nargs="+", choices=MODES, default=MODES, help="the kind of contender (default: both)")
+    parser.add_argument("--measure", nargs="+", choices=MEASURES, default=list(MEASURES), help="default: both")
+    meaning = "seconds for a first step, beyond eight plain steps (default: %(default)s)"
+    parser.add_argument("--patience", type=positive, default=12, help=meaning)
     parser.add_argument("--resume", action="store_true", help="measure only the cells that have no saved result")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
-def pending_cells(record: Record, workload: str, arguments: argparse.Namespace) -> list[tuple[str, str]]:
+def pending_rows(record: Record, workload: str, arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """The contenders to run, by quantity."""
+
+    def is_pending(quantity: str, name: str) -> bool:
+        contender, saved = CONTENDERS[name], record.get(workload, quantity, name)
+        is_done = "failure" in saved or all(MEASURES[measure] in saved for measure in arguments.measure)
+        is_chosen = name in arguments.contender and MODES[contender.is_compiled] in arguments.mode
+        return is_chosen and contender.runs(workload, quantity) and not (arguments.resume and is_done)
+
     selected = arguments.quantity or [quantity for quantity in QUANTITIES if (workload, quantity) not in ON_REQUEST]
-    return [
-        (quantity, name)
+    return {
+        quantity: names
         for quantity in quantities_on(workload)
-        for name in arguments.contender
-        if quantity in selected
-        and quantity in CONTENDERS[name].offers
-        and not (arguments.resume and record.get(workload, quantity, name))
-    ]
+        if quantity in selected and (names := [name for name in CONTENDERS if is_pending(quantity, name)])
+    }
 
 
-def measure(record: Record, trial: Trial, cells: list[tuple[str, str]]) -> None:
-    plain = isolated(trial.plain)
-    record.put(trial.workload, cell=plain)
-    trial = replace(trial, limit=12 + 8 * plain["seconds"])
+def measure(record: Record, workload: str, rows: dict[str, list[str]], arguments: argparse.Namespace) -> None:
+    budget = arguments.seconds if "time" in arguments.measure else 0
     references, without_gradients = {}, {}
-    for quantity, name in cells:
+    for group, quantities in groupby(rows, lambda quantity: QUANTITIES[quantity].group):
         start = time.perf_counter()
-        if quantity not in references:
-            references |= isolated(trial.references, quantity)
-        if name in without_gradients and quantity in FIRST_ORDER:
-            cell = without_gradients[name]
-        else:
-            try:
-                cell = isolated(trial.contender, name, quantity, references[quantity])
-            except Failure as failure:
-                cell = {"failure": failure.kind, "detail": failure.detail}
-                if quantity == "BatchGrad" and (CONTENDERS[name].reduces_gradients or failure.kind == "incomplete"):
-                    without_gradients[name] = cell  # Its statistics would fail alike, and as slowly.
-        record.put(trial.workload, quantity, name, cell=cell)
-        outcome = f"{table.figures(cell):22}{time.perf_counter() - start:5.1f} s  {cell.get('detail', '')}"
-        print(f"{trial.workload:12}{quantity:16}{name:12}{outcome[:160]}", flush=True)
+        trial = Trial(workload, group, arguments.scale, arguments.device, weighs="memory" in arguments.measure)
+        with Race(trial, budget, arguments.patience) as race:
+            for quantity in quantities:
+                if quantity not in references:
+                    with Worker(trial) as worker:
+                        references |= worker.call(Trial.references, quantity)
+                doomed = without_gradients if quantity in FROM_GRADIENTS else {}
+                ran = race.row(quantity, [name for name in rows[quantity] if name not in doomed], references[quantity])
+                without_gradients |= {name: cell for name, cell in ran.items() if lacks_gradients(name, quantity, cell)}
+                record.put(workload, group.name, cell=race.plain)
+                print(f"{workload}, {quantity}: {time.perf_counter() - start:.1f} s")
+                for name in rows[quantity]:
+                    record.put(workload, quantity, name, cell=(cell := (doomed | ran)[name]))
+                    print(f"    {name:18}{table.figures(cell):22}{cell.get('detail', '')[:120]}".rstrip(), flush=True)
+                record.save()
+                start = time.perf_counter()
 
 
-def publish(record: Record, in_docs: bool) -> Path:
-    if in_docs:
-        page, picture = ROOT / "docs/benchmarks.md", ROOT / "docs/images/benchmarks.png"
-    else:
-        page, picture = record.path.with_suffix(".md"), record.path.with_suffix(".png")
-        page.write_text(f"{table.START}\n{table.END}\n")
-    chart.draw(record, picture)
-    table.fill_page(page, table.render(record, picture.relative_to(page.parent).as_posix()))
-    return page
+def lacks_gradients(name: str, quantity: str, cell: Cell) -> bool:
+    """Whether all that this contender makes of per-sample gradients would fail like this cell, and as slowly."""
+    if "failure" not in cell or quantity not in ("BatchGrad", "BatchL2Grad"):
+        return False
+    return CONTENDERS[name].reduces_gradients or cell["failure"] == "incomplete"
 
 
-def main() -> None:
+def main() -> int:
     arguments = parse_arguments()
-    preload([chart.__name__, *modules_needed(arguments.workload, arguments.contender)])
-    record = Record(ROOT / "build/benchmarks", arguments.scale)
+    preload([report.__name__, *modules_needed(arguments.workload, arguments.contender)])
+    record, failed = Record.of_this_machine(arguments.device, arguments.scale), False
     for workload in arguments.workload:
-        if cells := pending_cells(record, workload, arguments):
-            try:
-                measure(record, Trial(workload, arguments.scale, arguments.seconds), cells)
-            except Failure as failure:
-                raise SystemExit(f"Plain PyTorch cannot run {workload}: {failure.detail}") from None
-    if not record.workloads():
+        try:
+            measure(record, workload, pending_rows(record, workload, arguments), arguments)
+        except Failure as failure:
+            print(f"Plain PyTorch cannot run {workload}: {failure.detail}", file=sys.stderr)
+            failed = True
+    if record.rows():
+        report.publish(record, in_docs=arguments.scale == 1 and arguments.device == "cpu")
+    elif not failed:
         raise SystemExit("No selected contender offers a selected quantity on these workloads.")
-    print(f"Wrote {publish(record, in_docs=arguments.scale == 1)} from {record.path}")
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -2,11 +2,13 @@
 
 import argparse
 import sys
-from functools import cache
+from itertools import groupby
 
-from benchmarks.isolation import Failure, isolated, preload
+from benchmarks.isolation import Failure, preload
 from benchmarks.options import common_parser
 from benchmarks.quantities import QUANTITIES, quantities_on
+from benchmarks.race import Race
+from benchmarks.record import Cell
 from benchmarks.trial import Trial, modules_needed
 from benchmarks.workloads import SMALL_WORKLOADS
 
@@ -18,33 +20,30 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def time_cost(trial: Trial, extension: str) -> str:
-    cell = isolated(trial.contender, "curvext", extension)
-    return f"{cell['ratio']:6.2f}×{cell['seconds'] * 1e3:8.0f} ms"
-
-
-def memory_cost(trial: Trial, extension: str) -> str:
-    peak = isolated(trial.contender, "curvext", extension)["peak_bytes"]
-    return f"{peak / plain_peak(trial):6.2f}×{peak / 1e6:8.0f} MB"
-
-
-@cache
-def plain_peak(trial: Trial) -> int:
-    return isolated(trial.plain)["peak_bytes"]
+def describe(cell: Cell, plain: Cell) -> str:
+    if "failure" in cell:
+        return f"{cell['failure']}: {cell['detail']}"
+    if "ratio" in cell:
+        return f"{cell['ratio']:6.2f}×{cell['seconds'] * 1e3:8.1f} ms"
+    return f"{cell['peak_bytes'] / plain['peak_bytes']:6.2f}×{cell['peak_bytes'] / 1e6:8.1f} MB"
 
 
 def main() -> int:
     arguments = parse_arguments()
     preload(modules_needed(arguments.workload, ["curvext"]))
-    cost, budget = (memory_cost, 0) if arguments.memory else (time_cost, arguments.seconds)
     failed = False
     for workload in arguments.workload:
-        for extension in arguments.extension or quantities_on(workload):
+        selected = arguments.extension or quantities_on(workload)
+        for group, extensions in groupby(selected, lambda extension: QUANTITIES[extension].group):
+            trial = Trial(workload, group, arguments.scale, arguments.device, weighs=arguments.memory)
             try:
-                outcome = cost(Trial(workload, arguments.scale, budget), extension)
+                with Race(trial, 0 if arguments.memory else arguments.seconds) as race:
+                    for extension in extensions:
+                        cell = race.row(extension, ["curvext"])["curvext"]
+                        print(f"{workload:12}{extension:16}{describe(cell, race.plain)}", flush=True)
+                        failed |= "failure" in cell
             except Failure as failure:
-                outcome, failed = f"{failure.kind}: {failure.detail}", True
-            print(f"{workload:12}{extension:16}{outcome}", flush=True)
+                raise SystemExit(f"Plain PyTorch cannot run {workload}: {failure.detail}") from None
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-"""The networks under test. 3C3D and All-CNN-C have the shapes used in the BackPACK paper."""
+"""The networks under test, all with random weights. 3C3D and All-CNN-C have the shapes used in the BackPACK paper."""
 
 from itertools import pairwise
 
@@ -11,6 +11,26 @@ def mlp() -> nn.Module:
     widths = [784, 1024, 512, 256]
     hidden = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU())]
     return nn.Sequential(*hidden, nn.Linear(widths[-1], 10))
+
+
+def small_mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+
+
+def bags(vocabulary: int) -> nn.Module:
+    return nn.Sequential(nn.EmbeddingBag(vocabulary, 32), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+class Recurrent(nn.Module):
+    """Classifies a sequence by the last state of two LSTM layers."""
+
+    def __init__(self, vocabulary: int):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocabulary, 128), nn.Linear(256, 10)
+        self.lstm = nn.LSTM(128, 256, num_layers=2, batch_first=True)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embed(ids))[0][:, -1])
 
 
 def net_3c3d() -> nn.Module:
@@ -92,19 +112,49 @@ class Decoder(nn.Module):
         return self.head(self.norm(x)).flatten(0, 1)
 
 
-class DistilGPT2(nn.Module):
-    """The pretrained model, with its tied head, behind the interface of `Decoder`."""
+class Logits(nn.Module):
+    """A Hugging Face model that returns its logits as `[rows, classes]`."""
+
+    def __init__(self, inner: nn.Module):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.inner(inputs).logits.flatten(0, -2)
+
+
+class DistilGPT2(Logits):
+    """The architecture of `distilbert/distilgpt2`, with its tied head."""
 
     def __init__(self):
-        from transformers import GPT2LMHeadModel, logging
+        from transformers import GPT2Config, GPT2LMHeadModel
 
-        super().__init__()
-        logging.disable_progress_bar()
         # Opacus needs training mode, and values can only be compared without dropout.
-        no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-        self.gpt2 = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", **no_dropout).train()
-        for parameter in self.parameters():
-            parameter.data = parameter.data.clone()  # A mapped file would count towards the first step's memory.
+        config = GPT2Config(n_layer=6, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False)
+        super().__init__(GPT2LMHeadModel(config))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.gpt2(ids, position_ids=positions_of(ids), use_cache=False).logits.flatten(0, 1)
+        return self.inner(ids, position_ids=positions_of(ids)).logits.flatten(0, 1)
+
+
+def language_model(family: str, vocabulary: int, width: int, depth: int, rank: int | None = None) -> nn.Module:
+    """With a `rank`, only LoRA adapters on the linear layers are trained."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    tokens = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 1}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, use_cache=False, **sizes, **heads, **tokens))
+    if rank:
+        from peft import LoraConfig, get_peft_model
+
+        # peft starts one matrix of each adapter at zero, which would leave the other without a gradient.
+        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
+    return Logits(model).train()
+
+
+def mobilenet() -> nn.Module:
+    """In evaluation mode, so that batch norm does not mix the samples."""
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    return Logits(MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=10, initializer_range=0.15))).eval()

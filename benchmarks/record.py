@@ -1,4 +1,4 @@
-"""The measurements of a run, kept in a JSON file that is rewritten after every cell."""
+"""The measurements on one machine, kept in a JSON file that is rewritten after every row."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import re
 import zlib
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -16,44 +16,67 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.quantities import QUANTITIES
 from benchmarks.workloads import WORKLOADS
 
-# Either figures ("peak_bytes", "seconds", "ratio") or a "failure" and its "detail".
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / "build/benchmarks"
+
+# Either figures ("peak_bytes", and "seconds" with "ratio", as far as measured) or a "failure" and its "detail".
 Cell = dict[str, Any]
 
 
-class Record:
-    def __init__(self, folder: Path, scale: float):
-        self.machine = describe_machine()
-        # Figures from another machine, thread count or version must not share a table with new ones.
-        self.path = folder / f"scale-{scale:g}-{zlib.crc32(self.machine.encode()):08x}.json"
-        self._cells: dict[str, Cell] = json.loads(self.path.read_text())["cells"] if self.path.exists() else {}
+class Row(NamedTuple):
+    workload: str
+    quantity: str
+    cells: dict[str, Cell]  # By contender, for those that have run.
 
-    def get(self, *key: str) -> Cell | None:
-        """The cell of `(workload, quantity, contender)`, or the plain step of `(workload,)`."""
-        return self._cells.get("/".join(key))
+
+class Record:
+    def __init__(self, path: Path, machine: str = ""):
+        saved = json.loads(path.read_text()) if path.exists() else {"machine": machine, "cells": {}}
+        self.path, self.machine, self._cells = path, saved["machine"], saved["cells"]
+
+    @classmethod
+    def of_this_machine(cls, device: str, scale: float) -> "Record":
+        """Figures from another machine, thread count or version must not share a table with new ones."""
+        machine = describe_machine(device)
+        name = f"{torch.device(device).type}-scale-{scale:g}-{zlib.crc32(machine.encode()):08x}.json"
+        return cls(FOLDER / name, machine)
+
+    def get(self, *key: str) -> Cell:
+        """The cell of `(workload, quantity, contender)`, or the plain step of `(workload, group)`. Empty if not run."""
+        return self._cells.get("/".join(key), {})
 
     def put(self, *key: str, cell: Cell) -> None:
-        self._cells["/".join(key)] = cell
+        """A figure that `cell` lacks keeps its saved value."""
+        saved = self.get(*key)
+        self._cells["/".join(key)] = cell if "failure" in cell or "failure" in saved else saved | cell
+
+    def save(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_suffix(".draft")
         draft.write_text(json.dumps({"machine": self.machine, "cells": self._cells}, indent=1))
         draft.replace(self.path)
 
-    def workloads(self) -> list[str]:
-        return [workload for workload in WORKLOADS if self.rows(workload)]
+    def rows(self) -> list[Row]:
+        return [
+            Row(workload, quantity, cells)
+            for workload in WORKLOADS
+            for quantity in QUANTITIES
+            if (cells := {name: cell for name in CONTENDERS if (cell := self.get(workload, quantity, name))})
+        ]
 
-    def rows(self, workload: str) -> dict[str, dict[str, Cell]]:
-        """The cells of a workload that have been run, by quantity and contender."""
-        rows = {q: {c: cell for c in CONTENDERS if (cell := self.get(workload, q, c))} for q in QUANTITIES}
-        return {quantity: row for quantity, row in rows.items() if row}
 
-
-def describe_machine() -> str:
-    model_name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = model_name[1] if model_name else platform.machine()
-    distributions = dict.fromkeys(["torch", *(contender.distribution for contender in CONTENDERS.values())])
+def describe_machine(device: str) -> str:
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    # A virtual machine may give no more than the brand as its name.
+    details = [f"{field} {fields[field]}" for field in ("cpu family", "model") if field in fields]
+    details.append(torch.backends.cpu.get_cpu_capability())
+    processor = f"{fields.get('model name', platform.machine())} ({', '.join(details)})"
+    gpu = "no GPU used" if device == "cpu" else f"on one {torch.cuda.get_device_name(device)}"
+    peers = [contender.distribution for contender in CONTENDERS.values() if not contender.is_ours]
+    distributions = dict.fromkeys(["torch", *peers, "transformers", "peft"])
     return (
-        f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, no GPU used; torch threads: {torch.get_num_threads()}. "
+        f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, {gpu}; "
+        f"torch threads: {torch.get_num_threads()}. "
         f"Python {platform.python_version()}, {', '.join(map(_with_version, distributions))}."
     )
 

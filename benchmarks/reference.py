@@ -1,4 +1,4 @@
-"""The digests that contenders must match, from plain autograd and from no contender.
+"""The digests that contenders must match, from plain autograd on the CPU and from no contender.
 
 Every workload has a mean cross-entropy loss. A source turns logits into columns: vectors that,
 sent backward, give the gradient or a square root of the GGN.
@@ -11,12 +11,15 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from benchmarks.agreement import MAX_NORM, Digest, Expected, factor_key, pick_entries, probes, project
 from benchmarks.workloads import Task
 
 Reference = dict[str, Expected]
 Source = Callable[[Tensor, Tensor, int], Iterator[Tensor]]
+
+PROJECTION_NOISE = 0.3  # The few parameters that hold most of a norm each keep 32 directions on a side.
 
 
 def gradient_column(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Tensor]:
@@ -33,10 +36,16 @@ def exact_columns(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Tenso
         yield _residual(logits, torch.full_like(targets, label)) * (probability[:, None] / terms).sqrt()
 
 
+def unit_columns(logits: Tensor, targets: Tensor, terms: int) -> Iterator[Tensor]:
+    yield from torch.eye(logits.numel()).view(-1, *logits.shape)
+
+
 def first_order(task: Task) -> dict[str, Reference]:
     gradients, squared_norms = _sample_by_sample(task, gradient_column)
     whole_norms = sum(squared_norms.values())
     clipping = (MAX_NORM / whole_norms.sqrt()).clamp(max=1)
+    # A private step clips the gradient of a sample's own mean loss, which is N times its share, and divides by N.
+    private_clipping = (MAX_NORM / len(task.inputs) / whole_norms.sqrt()).clamp(max=1)
 
     def each(reduce: Callable[[Tensor], Tensor]) -> Reference:
         return {name: Expected(reduce(gradient)) for name, gradient in gradients.items()}
@@ -47,7 +56,32 @@ def first_order(task: Task) -> dict[str, Reference]:
         "SumGradSquared": each(lambda g: g.square().sum(0)),
         "Variance": each(lambda g: g.var(0, correction=0)),
         "ClippedGrad": each(lambda g: clipping @ g),
+        "PrivateStep": each(lambda g: private_clipping @ g),
+        "ProjectedGrad": {"the squared norm": Expected(whole_norms, PROJECTION_NOISE)},
     }
+
+
+def directional(task: Task) -> dict[str, Reference]:
+    products = [
+        sum((gradient * task.direction[name]).sum() for name, gradient in gradients.items())
+        for gradients in _gradients(task, gradient_column)
+    ]
+    return {"DirectionalGrad": {"the inner product": Expected(torch.stack(products)[:, None])}}
+
+
+def jacobians(task: Task) -> dict[str, Reference]:
+    rows, _ = _sample_by_sample(task, unit_columns)
+    return {"Jacobian": {name: Expected(each.unflatten(0, (len(task.inputs), -1))) for name, each in rows.items()}}
+
+
+def tangent_kernel(task: Task) -> dict[str, Reference]:
+    """UᵀJJᵀU for the probes U, from one backward pass for each probe."""
+    logits, parameters = task.model(task.inputs), list(task.trainable.values())
+    images = [
+        parameters_to_vector(torch.autograd.grad(logits, parameters, probe.view_as(logits), retain_graph=True))
+        for probe in probes(logits.numel()).T
+    ]
+    return {"TangentKernel": {"the kernel": Expected(_gram(torch.stack(images, 1)))}}
 
 
 def sampled_diagonal(task: Task) -> dict[str, Reference]:
@@ -98,16 +132,21 @@ def averaged_factors(task: Task) -> dict[str, Reference]:
 
 def _sample_by_sample(task: Task, source: Source) -> tuple[Digest, Digest]:
     """Some entries, and the squared norm, of each parameter's gradient: one row per sample and column."""
-    parameters = dict(task.model.named_parameters())
     entries, squared_norms = defaultdict(list), defaultdict(list)
+    for gradients in _gradients(task, source):
+        for name, gradient in gradients.items():
+            entries[name].append(pick_entries(gradient, gradient.shape))
+            squared_norms[name].append(gradient.square().sum())
+    return _stack(entries), _stack(squared_norms)
+
+
+def _gradients(task: Task, source: Source) -> Iterator[dict[str, Tensor]]:
+    """The gradients by parameter, for each sample alone and each of its columns."""
+    parameters = list(task.trainable.values())
     for sample, targets in zip(task.inputs.split(1), task.targets_by_sample()):
         logits = task.model(sample)
         for column in source(logits.detach(), targets, len(task.targets)):
-            gradients = torch.autograd.grad(logits, list(parameters.values()), column, retain_graph=True)
-            for name, gradient in zip(parameters, gradients):
-                entries[name].append(pick_entries(gradient, gradient.shape))
-                squared_norms[name].append(gradient.square().sum())
-    return _stack(entries), _stack(squared_norms)
+            yield dict(zip(task.trainable, torch.autograd.grad(logits, parameters, column, retain_graph=True)))
 
 
 def _trace_layers(task: Task, source: Source) -> tuple[Reference, Iterator[tuple[str, Tensor]]]:

@@ -1,16 +1,23 @@
-"""The harness must tell a right result from a wrong one, and outlive a contender that fails."""
+"""The harness must tell a right result from a wrong one, outlive a contender that fails, and show each loss."""
 
+import math
 import sys
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 from benchmarks import table
 from benchmarks.agreement import MissingResult, WrongValue, require_agreement
-from benchmarks.contenders import CONTENDERS
-from benchmarks.isolation import Failure, isolated, preload
-from benchmarks.quantities import QUANTITIES
-from benchmarks.record import Record
+from benchmarks.contenders import CONTENDERS, FIRST_ORDER
+from benchmarks.contenders.common import kronecker_layers
+from benchmarks.isolation import Failure, Worker, preload
+from benchmarks.quantities import QUANTITIES, STATISTICS
+from benchmarks.race import Race
+from benchmarks.record import Record, Row
+from benchmarks.rounds import PLAIN, best_seconds
+from benchmarks.score import contests
 from benchmarks.trial import Trial
 from benchmarks.workloads import WORKLOADS
 
@@ -19,12 +26,19 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc"),
 ]
 
+CHECKED = [("3c3d", name, "vmap") for name in sorted(FIRST_ORDER | {"DiagGGNMC"})] + [
+    ("small_mlp", name, contender)
+    for name, quantity in QUANTITIES.items()
+    for contender in ("curvext", "vmap", "jvp")
+    if quantity.group != STATISTICS and name in CONTENDERS[contender].offers
+]
 
-@pytest.mark.parametrize("name", sorted(CONTENDERS["vmap"].offers))
-def test_check_passes_right_results_only(name):
-    quantity, task = QUANTITIES[name], WORKLOADS["3c3d"].build(scale=1 / 8)
+
+@pytest.mark.parametrize(("workload", "name", "contender"), CHECKED)
+def test_check_passes_right_results_only(workload, name, contender):
+    quantity, task = QUANTITIES[name], WORKLOADS[workload].build(scale=1 / 8)
     reference = quantity.references(task)[name]
-    results = CONTENDERS["vmap"].prepare(task, name)()
+    results = CONTENDERS[contender].prepare(task, name)()
 
     require_agreement(quantity.digest(task, results), reference)
     for factor in (2, torch.nan):
@@ -37,25 +51,88 @@ def test_check_needs_every_parameter():
         QUANTITIES["Variance"].digest(WORKLOADS["mlp"].build(), {})
 
 
+def test_a_peer_may_not_leave_out_recurrent_factors():
+    with pytest.raises(MissingResult, match="lstm.weight_ih_l0"):
+        kronecker_layers(WORKLOADS["lstm"].build())
+
+
 def test_a_failing_process_is_reported():
-    preload(["benchmarks.trial"])  # Or each process imports torch anew.
-    with pytest.raises(Failure, match="out of memory"):
-        isolated(torch.empty, 2**40)
-    with pytest.raises(Failure, match="time limit"):
-        isolated(Trial("mlp", scale=1, budget=0, limit=1e-3).contender, "vmap", "BatchGrad")
+    preload(["benchmarks.trial", "torch._dynamo"])  # Or each process imports torch anew.
+    with Worker(2**50) as worker, pytest.raises(Failure, match="out of memory"):
+        worker.call(torch.empty)
+    with Worker(Trial("mlp")) as worker, pytest.raises(Failure, match="time limit"):
+        worker.call(Trial.start, "vmap", "BatchGrad", None, 1e-3)
 
 
-def test_saved_results_reach_the_page_with_losses_marked(tmp_path):
-    record = Record(tmp_path, scale=1)
-    record.put("mlp", cell={"seconds": 0.01, "peak_bytes": 1e6})
-    record.put("mlp", "KFAC", "curvext", cell={"ratio": 3, "peak_bytes": 2e6})
-    record.put("mlp", "KFAC", "backpack", cell={"ratio": 2, "peak_bytes": 5e6})
-    record.put("mlp", "KFAC", "asdl", cell={"failure": "error", "detail": "no such layer"})
-    page = tmp_path / "page.md"
+def test_a_row_goes_on_past_a_failure():
+    preload(["benchmarks.trial", "torch._dynamo"])
+    with Race(Trial("small_mlp"), budget=1e-3) as race:
+        cells = race.row("KFLR", ["vmap", "curvext"])
+
+    assert cells["vmap"]["failure"] == "error"
+    assert cells["curvext"].keys() == {"peak_bytes", "seconds", "ratio"}
+    assert cells["curvext"]["ratio"] == cells["curvext"]["seconds"] / race.plain["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        ({PLAIN: 0.1, "ours": 0.15, "close": 0.25, "slow": 9, "broken": math.inf}, [3, 3, 3, 1, 1]),
+        ({PLAIN: 0.001, "ours": 0.002, "slow but short": 0.02}, [8, 8, 8]),
+        ({PLAIN: 5, "ours": 6}, [1, 1]),
+        ({PLAIN: 1, "broken": math.inf}, [1, 1]),
+    ],
+)
+def test_rounds_keep_to_their_budget(seconds, expected):
+    taken = Counter()
+
+    def turn(name):
+        taken[name] += 1
+        return seconds[name] * (1 if taken[name] == 1 else 2)
+
+    assert best_seconds({name: partial(turn, name) for name in seconds}, budget=1) == seconds
+    assert list(taken.values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("ratios", "lost"),
+    [
+        ({"curvext": 3, "curvext_compiled": 1, "vmap": 4, "vmap_compiled": 2}, []),
+        ({"curvext": 3, "vmap": 4, "vmap_compiled": 2}, [("curvext", "vmap_compiled")]),
+        ({"curvext": 1, "curvext_compiled": 3, "vmap": 2}, [("curvext_compiled", "vmap")]),
+        ({"curvext": None, "ghost": 9, "vmap": None}, [("curvext", "ghost")]),
+    ],
+)
+def test_which_cells_are_lost(ratios, lost):
+    cells = {name: {"ratio": ratio} if ratio else {"failure": "error"} for name, ratio in ratios.items()}
+    assert [(c.ours, c.peer) for c in contests(Row("lora", "ClippedGrad", cells)) if c.is_lost] == lost
+
+
+def test_partial_runs_add_up_on_the_page_with_losses_marked(tmp_path):
+    path, page = tmp_path / "results.json", tmp_path / "page.md"
+    weighed = {
+        ("statistics",): {"peak_bytes": 10e6},
+        ("KFAC", "curvext"): {"peak_bytes": 20e6},
+        ("KFAC", "backpack"): {"failure": "time limit", "detail": "too slow"},
+        ("KFAC", "asdl"): {"failure": "error", "detail": "no such layer"},
+        ("privacy",): {"peak_bytes": 10e6},
+        ("PrivateStep", "curvext"): {"peak_bytes": 15e6},
+        ("PrivateStep", "ghost"): {"peak_bytes": 12e6},
+    }
+    timed = {("statistics",): {"seconds": 0.01}, ("KFAC", "curvext"): {"ratio": 3}, ("KFAC", "backpack"): {"ratio": 2}}
+    for cells in (weighed, timed):
+        record = Record(path, "Some processor")
+        for key, cell in cells.items():
+            record.put("mlp", *key, cell=cell)
+        record.save()
     page.write_text(f"before\n{table.START}\nstale\n{table.END}\nafter")
 
-    table.fill_page(page, table.render(Record(tmp_path, scale=1), "chart.png"))
+    table.fill_page(page, table.render(Record(path), "chart.png"))
 
     text = page.read_text()
-    assert "| KFAC | 3.00× · 2 MB ▼ time | **2.00× · 5 MB** | – | – | – | not run | ✗ error |" in text
+    assert "Hardware: Some processor" in text and "*plain step: 10 ms · 10 MB*" in text
+    assert "| KFAC | 3.00× · 20 MB ▼ time | **2.00×** | not run | ✗ error |" in text
+    assert "| private step | 15 MB (1.50×) ▽ memory | not run | 12 MB (1.20×) | not run |" in text
+    assert "| mlp | KFAC | 3.00× | 2.00× (BackPACK) |" in text
+    assert "| mlp | private step | 15 MB | 12 MB (Opacus ghost) |" in text
     assert text.startswith("before") and text.endswith("after") and "stale" not in text

@@ -5,7 +5,7 @@ from torch import nn
 
 from benchmarks.agreement import Factors, Results
 from benchmarks.contenders import KRONECKER, Step
-from benchmarks.contenders.common import reduce_gradients, take
+from benchmarks.contenders.common import kronecker_layers, reduce_gradients, take
 from benchmarks.workloads import Task
 
 FISHER_TYPES = {
@@ -29,11 +29,12 @@ def prepare(task: Task, quantity: str) -> Step:
 
 def _batch_gradients(task: Task) -> Results:
     asdl.save_batch_gradient(task.model, task.plain_step)
-    return take(task.model, "batch_grad")
+    return take(task, "batch_grad")
 
 
 def _fisher_step(task: Task, quantity: str) -> Step:
-    layers, terms, kronecker = task.matrix_layers(), len(task.targets), quantity in KRONECKER
+    terms, kronecker = len(task.targets), quantity in KRONECKER
+    layers = kronecker_layers(task) if kronecker else {}
     config = asdl.FisherConfig(
         FISHER_TYPES[quantity],
         [asdl.SHAPE_KRON if kronecker else asdl.SHAPE_DIAG],
@@ -46,7 +47,7 @@ def _fisher_step(task: Task, quantity: str) -> Step:
     summed_loss = nn.CrossEntropyLoss(reduction="sum")  # The maker divides by `data_size` itself.
 
     def step() -> Results:
-        task.model.zero_grad()
+        task.zero_grad()
         maker.setup_loss_call(summed_loss, maker.setup_model_call(task.model, task.inputs), task.targets)
         maker.forward_and_backward(calc_loss_grad=True)
         fishers = {name: vars(m).pop("fisher") for name, m in task.model.named_modules() if "fisher" in vars(m)}

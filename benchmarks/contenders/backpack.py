@@ -16,12 +16,12 @@ def prepare(task: Task, quantity: str) -> Step:
     loss_fn = extend(task.loss_fn)
 
     def step() -> Results:
-        model.zero_grad()
+        task.zero_grad()
         loss = loss_fn(model(task.inputs), task.targets)
         extension = getattr(extensions, "BatchGrad" if quantity == "ClippedGrad" else quantity)()
         with backpack(extension):
             loss.backward()
-        results = take(task.model, extension.savefield)
+        results = take(task, extension.savefield)
         if quantity in KRONECKER:
             return by_layer(results, layers, lambda layer: "backpack" if isinstance(layer, nn.Conv2d) else "expand")
         return reduce_gradients(results, quantity) if quantity == "ClippedGrad" else results
