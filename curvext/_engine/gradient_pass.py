@@ -17,7 +17,7 @@ from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
 from curvext._reductions.statistics import add_with_total
 from curvext._reductions.tally import Place, Tally
-from curvext._sweep.calls import Cotangents
+from curvext._sweep.calls import Cotangents, with_all_gradients
 from curvext._sweep.ops import LiveOp, Op
 from curvext._sweep.recurrence import unrolled
 from curvext._torch import kinds
@@ -98,7 +98,10 @@ class GradientPass:
         with without_autocast():
             self.publisher.flush()  # One layer late, so that `extension_hook` finds `.grad` in place.
             columns = [None if cotangent is None else cotangent[None] for cotangent in cotangents]
-            collector.visit(op, columns)
+            if self.call.wants_gradients or op not in self.plan.calling_nodes:
+                collector.visit(op, columns)
+            else:
+                with_all_gradients(partial(collector.visit, op, columns))
             if op.kind == kinds.RECURRENCE and any(column is not None for column in columns):
                 self._answer_for(self.graph[op], columns)
         if (supply := self._supply) is not None:

@@ -81,7 +81,7 @@ class Outer(MatrixProduct):
         if 2 * self.positions * sum(self.matrix) > self.size:
             return None
         outputs, inputs, norms, scales = self.outputs[0], self.inputs, [], []
-        for i in spans(self.n, chunk_size(self.device) // self.positions**2):
+        for i in spans(self.n, chunk_size(self.device) // max(self.positions**2, 1)):
             products = (outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)
             norms.append(products.sum((1, 2)))
             scales.append(products.diagonal(0, 1, 2).sum(1))

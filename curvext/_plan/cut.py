@@ -5,7 +5,6 @@ from math import prod
 
 from curvext._errors import InputError
 from curvext._plan.model_graph import ModelGraph
-from curvext._sweep.graph import Graph
 from curvext._sweep.ops import Op, below
 from curvext._sweep.sweep import Step
 from curvext._torch import kinds
@@ -139,11 +138,14 @@ def _joins_parameter(op: Op) -> bool:
     return any(source.reach and not source.has_data for source in op.sources)
 
 
-def _check_broadcast(graph: Graph, op: Op) -> None:
+def _check_broadcast(graph: ModelGraph, op: Op) -> None:
     if op.kind in (kinds.EXPAND, kinds.SUB, kinds.MUL) and len(sources := [edge for edge in op.inputs if edge]) == 1:
         n = op.shape[0] if op.shape else 0
         if n > 1 and op.shape == (n, n) and sources[0].shape in ((n, 1), (n,)) and sources[0].op.has_data:
             if op.kind == kinds.MUL and graph[op].saved("other" if op.inputs[0] else "self").numel() != n:
+                return
+            outputs = below([op]) & graph.marks.outputs
+            if outputs and all(prod(output.shape) > n for output in outputs):  # N is their width by chance.
                 return
             raise InputError(
                 f"The loss broadcasts predictions {list(sources[0].shape)} to {[n, n]}, which scores every sample "

@@ -28,6 +28,7 @@ from curvext._sweep.calls import Communicates
 from curvext._sweep.ops import Edge, Op, Shape, below, reach_of
 from curvext._sweep.parameter_set import NONE, ParameterSet
 from curvext._sweep.sweep import Step
+from curvext._sweep.transposes import TRANSPOSES
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
 
@@ -136,6 +137,16 @@ class Plan:
     @cached_property
     def slow_uses(self) -> list[Use]:
         return [use for use in self.all_uses() if use.rule is None]
+
+    @cached_property
+    def calling_nodes(self) -> set[Op]:
+        """The operations whose forms may come from calling a node."""
+
+        def calls_node(use: Use) -> bool:
+            is_written_out = use.op.kind not in kinds.POINTWISE | {kinds.BADDBMM} or use.op.kind in TRANSPOSES
+            return use.rule is None or self.parameter_behind(use) is None or not is_written_out
+
+        return {use.op for use in self.all_uses() if calls_node(use)}
 
     @cached_property
     def indirect(self) -> ParameterSet:

@@ -15,7 +15,7 @@ from curvext._samples.inquiry import Check, Inquiry
 from curvext._samples.layout import Mixing, Search
 from curvext._samples.owners import Owners, shifted
 from curvext._samples.tape import Holding, Rank, Result
-from curvext._sweep.ops import Edge, Op
+from curvext._sweep.ops import Edge, Op, below
 from curvext._torch import kinds
 
 STATE_THEM = "say what the samples are with curvext.samples(...)"
@@ -150,7 +150,19 @@ def _doubts_of_input(
             doubts.append(f"the input is a {call.container} of tensors, and they are the rows of its first")
         elif call.n == 1 and rows and 1 not in rows and _follow_another_input(call, rows, entries):
             doubts.append("the first input has one row, but the predictions have as many as another input")
+        elif call.n and call.n > 1 and _lead_with_another_input(call, returned):
+            doubts.append("they are the rows of the first input, but the predictions have as many as another input")
     return list(map(Doubt, dict.fromkeys(doubts)))
+
+
+def _lead_with_another_input(call: Call, returned: dict[Op, Call]) -> bool:
+    """Tell whether the samples lie elsewhere in the last output, as when prompts come first and images second."""
+    axis, outputs = call.batch_dim, [op for op, own in returned.items() if own is call]
+    others = {t.shape[axis] for t in call.inputs if len(t.shape) > axis + 1 and len(set(t.shape)) > 1}
+    if not (odd := [op for op in outputs if op.shape[axis:] and op.shape[axis] in others and op.shape[axis] % call.n]):  # type: ignore[operator]
+        return False
+    last = set(outputs) - below(source for op in outputs for source in op.sources)
+    return last <= set(odd) and all(call.n in op.shape for op in last)
 
 
 def _follow_another_input(call: Call, rows: set[int], entries: dict[Op, list[tuple[int, Entry]]]) -> bool:

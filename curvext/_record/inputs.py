@@ -1,6 +1,7 @@
 """Which arguments hold the samples: by the convention of the first tensor, or as the user states."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -70,9 +71,19 @@ def _seed(tracker: Tracker, holder: Holder, rank: Rank, batch_dim: int) -> None:
         trace.holds(rank, partial(along, tensor.ndim, batch_dim % tensor.ndim, n), batch_dim % tensor.ndim)
 
 
-def seed_arguments(tracker: Tracker, args: tuple, kwargs: dict, batch_dim: int) -> None:
+def _in_order(module: nn.Module, args: tuple, kwargs: dict, batch_dim: int) -> list[Holder]:
+    """Return the tensors among the arguments, first the one that counts the samples. A single number cannot."""
+    holders = list(_holders_in((args, kwargs)))
+    if len(holders) > 1 and not args and len({_length(holder, batch_dim) for holder in holders}) > 1:
+        leading = kwargs.get(next(iter(inspect.signature(module.forward).parameters), None))  # Keys come in any order.
+        if isinstance(leading, Tensor) and _length(leading, batch_dim) != 1:
+            holders.insert(0, leading)
+    return sorted(holders, key=lambda holder: not _data_of(holder).ndim) if len(holders) > 1 else holders
+
+
+def seed_arguments(tracker: Tracker, module: nn.Module, args: tuple, kwargs: dict, batch_dim: int) -> None:
     """Trace the arguments of a root module. Unless the samples were stated, the first tensor counts them."""
-    call, holders = tracker.call, list(_holders_in((args, kwargs)))
+    call, holders = tracker.call, _in_order(module, args, kwargs, batch_dim)
     named = [*enumerate(args), *kwargs.items()]
     named += [item for _, value in named if isinstance(value, Mapping) for item in value.items()]
     call.masks.append({k: v for k, v in named if isinstance(v, Tensor) and v.ndim == 2 and not v.requires_grad})
@@ -122,6 +133,8 @@ def stated_layouts(inputs: Any, owners: Any, count: int | None) -> tuple[int, li
         layouts = [(first.data, _packed_layout(first.batch_sizes, first.sorted_indices, 1).ids)]
     else:
         layouts, are_rows = [(first, np.arange(n))], True
+    if len({(id(t), ids.tobytes()) for t, ids in layouts}) > len({id(t) for t, _ in layouts}):
+        raise InputError("One tensor stands for two samples, whose uses cannot be told apart. Give one a clone().")
     if count is not None and count < n:
         raise InputError(f"count is {count}, but the input holds {n} samples. Raise it, or leave it out.")
     stated = [(t, partial(Owners, ids.reshape(ids.shape + (1,) * (t.ndim - ids.ndim)))) for t, ids in layouts]
@@ -129,7 +142,9 @@ def stated_layouts(inputs: Any, owners: Any, count: int | None) -> tuple[int, li
 
 
 def _checked_owners(owners: Any, count: int | None) -> np.ndarray:
-    ids = np.array(owners.detach().cpu() if isinstance(owners, Tensor) and owners.dtype != torch.bfloat16 else owners)
+    ids = np.array(
+        owners.numpy(force=True) if isinstance(owners, Tensor) and owners.dtype != torch.bfloat16 else owners
+    )
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"owners must hold integers, the number of each entry's sample, not {ids.dtype}.")
     if ids.size and ids.min() < 0:

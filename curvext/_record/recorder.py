@@ -15,6 +15,7 @@ from curvext._record.marks import Extended
 from curvext._record.notes import Call, Returned, note
 from curvext._record.recurrent import UNFUSED
 from curvext._record.tracker import Tracker, same_elements
+from curvext._torch.checkpoints import is_checkpointing
 from curvext._torch.modes import Interceptor, leave_mode, pop_if_on_top, push_mode
 from curvext._torch.nodes import next_sequence_number
 
@@ -61,7 +62,7 @@ class Recorder(Interceptor):
         if not self.open:
             self.call.roots.append(weakref.ref(module))
             was_on = pop_if_on_top(self)
-            seed_arguments(self.tracker, args, kwargs, mark.batch_dim)
+            seed_arguments(self.tracker, module, args, kwargs, mark.batch_dim)
             self._given = [tensor.grad_fn for tensor in tensors_in((args, kwargs))]
             if was_on or not self.is_block:
                 push_mode(self)
@@ -98,13 +99,18 @@ class Recorder(Interceptor):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         start, run = next_sequence_number(), func
-        if func in _REWRITES and (rewritten := _REWRITES[func](func, args)):
+        if func in _REWRITES and self._is_seen_again(func) and (rewritten := _REWRITES[func](func, args)):
             run, self._events = rewritten, self._events + 1
         returned = run(*args, **kwargs)
         result = args[0] if func is _SETITEM else returned
         if isinstance(result, Tensor) or (isinstance(result, (tuple, list)) and type(result) is not torch.Size):
             self._events += self.tracker.follow(func, args, kwargs, result, start)
         return returned
+
+    def _is_seen_again(self, func: Callable) -> bool:
+        """A checkpoint must find the same operations when it runs again, and then only modules are watched."""
+        is_own_call = bool(self.open) and isinstance(self.open[-1][0], nn.RNNBase | nn.RNNCellBase)
+        return is_own_call or func not in UNFUSED or not is_checkpointing()
 
     def note_outputs(self, output: Any) -> None:
         for tensor in tensors_in(output):

@@ -14,7 +14,7 @@ from curvext._samples import rearranging
 from curvext._samples.disturb import by_experiment
 from curvext._samples.functions import Rule, depends_on_values, in_place, pointwise, reshape, rule_for
 from curvext._samples.rearranging import overwritten
-from curvext._samples.tape import Detached, Operand, Result, Trace, substituted
+from curvext._samples.tape import Detached, Operand, Rank, Result, Trace, substituted
 from curvext._sweep.ops import Shape
 from curvext._torch.modes import operators_are_watched
 from curvext._torch.nodes import sequence_number
@@ -67,6 +67,8 @@ class Tracker:
 
     def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any, start: int) -> bool:
         """Trace the results of a call, made since the sequence number `start`. Tell whether any depends on data."""
+        if not args and "input" in kwargs:  # Rules find it first.
+            args, kwargs = (kwargs["input"],), {name: value for name, value in kwargs.items() if name != "input"}
         tensors = _tensors_among(args) + _tensors_among(kwargs.values()) if kwargs else _tensors_among(args)
         outputs = [result] if isinstance(result, Tensor) else [r if isinstance(r, Tensor) else None for r in result]
         leaves_graph = False
@@ -122,8 +124,13 @@ class Tracker:
             elif reader and not (tensor.is_floating_point() or tensor.is_complex()):
                 # The caller may change an index before the backward pass. A selective checkpoint would count a copy.
                 value = tensor if operators_are_watched() else tensor.clone()
-            elif reader and not (trace or tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-                value = None if reader in rearranging.ALL else tensor
+            elif (
+                reader
+                and reader not in rearranging.ALL
+                and not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+            ):
+                may_permute = trace and trace.rank > Rank.DEFINING and shape == (self.call.n,) * 2
+                value = tensor if not trace or may_permute else None
             operands.append(Operand(tensor, shape, trace, value))
             return operands[-1]
 

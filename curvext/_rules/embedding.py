@@ -18,7 +18,7 @@ def embedding(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     ids, height, padding = op.saved("indices").long(), op.input(0).shape[0], signed(op.options["padding_idx"])
     counted = ids != padding
     if padding >= 0:
-        cotangent = cotangent * counted[..., None]
+        cotangent = cotangent.where(counted[..., None], 0)  # It may be NaN there, which torch skips too.
     if op.options["scale_grad_by_freq"]:
         cotangent = (
             cotangent / ids.new_zeros(height).index_add_(0, ids.flatten(), torch.ones_like(ids).flatten())[ids, None]
@@ -63,6 +63,6 @@ def bag(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
     else:
         weights = op.saved("per_sample_weights")
         shares = (counted if weights is None else weights[places] * counted)[..., None]
-    outputs = rows.cotangents(cotangent[:, :, None] * shares).flatten(2, 3)
+    outputs = rows.cotangents((cotangent[:, :, None] * shares).where(counted[..., None], 0)).flatten(2, 3)
     sides = rows.inputs(ids).flatten(1), rows.inputs(counted).flatten(1)
     return Indexed(outputs, *sides, op.input(0).shape[0], rows.totals(known_lengths)).unpaired()

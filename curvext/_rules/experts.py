@@ -17,7 +17,7 @@ def experts(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
     ends, inputs = op.saved("offs").tolist(), op.saved("self")
     parts = {}
     for expert, (start, end) in enumerate(zip([0, *ends], ends)):
-        if end > start or not expert:
+        if end > start or not ends[-1]:
             own = rows.between(start, end)
             outputs = own.cotangents(cotangent[:, start:end])
             parts[expert] = Outer(outputs, own.inputs(inputs[start:end]), own.counts, inputs_first=True)

@@ -10,6 +10,7 @@ from curvext._kernels.cache import recall
 from curvext._samples.codes import Code, noise
 from curvext._samples.owners import Owners, kept_in_place, tidy
 from curvext._samples.tape import Holding, Operand, Result
+from curvext._torch.tensors import version_of
 
 
 def by_experiment(result: Result) -> Holding | None:
@@ -24,6 +25,8 @@ def by_experiment(result: Result) -> Holding | None:
     # What holds for random constants holds for any. Real ones may keep samples apart by their zeros.
     owners = recall(key, lambda: _experiment(result, moving, indices))
     if owners is None and len(fixed) > len(indices):
+        if any(version_of(value) != operand.version for operand, value in fixed.items()):
+            return None
         owners = _experiment(result, moving, fixed)
     in_place = (kept_in_place(layout, operand.shape, result.shape) for operand, layout in moving.items())
     owners = owners or next(filter(None, in_place), None)

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from curvext._samples.indexing import RowPick, picks_own_rows
 from curvext._samples.inquiry import Inquiry
-from curvext._samples.owners import Owners, everything, merged, moved, reshaped, tidy
+from curvext._samples.owners import NOBODY, Owners, everything, merged, moved, reshaped, tidy
 from curvext._samples.probe import probe
 from curvext._samples.sequences import across_sequences
 from curvext._sweep.ops import Op, Shape
 from curvext._sweep.transposes import groups_rows, is_bilinear, matrix_operands
 from curvext._torch import kinds
+from curvext._torch.nodes import signed
 
 # For each axis of an input: the output axis that runs in step with it, or None.
 Alignment = tuple[int | None, ...]
@@ -60,6 +63,18 @@ def flow(
     if unknown := [slot for slot in slots if slot not in found]:
         found |= zip(unknown, probe(inquiry, op, outputs, unknown, n, untidy=masks))
     return found
+
+
+def only_picked(op: Op, output: Owners) -> Owners:
+    """Return the layout of the input of a `select` or a `slice`, in which what it leaves out is nobody's."""
+    shape = op.input(0).shape
+    (axis,) = op.axes("dim", len(shape))
+    bounds = (op.options.get(name) for name in ("index", "start", "end", "step"))
+    index, *span = (None if bound is None else signed(bound) for bound in bounds)
+    picked = output.ids if index is None else np.expand_dims(output.ids, axis)
+    ids = np.full((*picked.shape[:axis], shape[axis], *picked.shape[axis + 1 :]), NOBODY)
+    ids.swapaxes(0, axis)[slice(*span) if index is None else [index]] = picked.swapaxes(0, axis)
+    return Owners(ids)
 
 
 _ALWAYS_MIXES = kinds.POINTWISE | kinds.BATCH_NORM | {kinds.EXPAND}

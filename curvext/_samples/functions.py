@@ -50,7 +50,7 @@ def copied(result: Result) -> Holding | None:
 
 def _reduction(position: int, result: Result) -> Holding | None:
     """`position` is that of the argument that names the axes."""
-    first, dims = result.operands[0], result.argument(position, "dim", "axis")
+    first, dims = result.operands[0], result.argument(position, "dim", "axis", "other")
     if isinstance(dims, Operand):  # As in `torch.max(a, b)`.
         return pointwise(result)
     ndim = len(first.shape)
@@ -58,6 +58,21 @@ def _reduction(position: int, result: Result) -> Holding | None:
     kept = [axis for axis in range(ndim) if axis not in dims and axis - ndim not in dims]
     sources = [axis if axis in kept else None for axis in range(ndim)] if len(result.shape) == ndim else kept
     return _best([_through(first, sources)]) if len(sources) == len(result.shape) else by_experiment(result)
+
+
+def _sorted(position: int, result: Result) -> Holding | None:
+    """Along a sample axis, values decide whose entry comes where. `position` is that of the axis."""
+    first = result.operands[0]
+    if not first.holding or not first.shape:
+        return None
+    axis = result.argument(position, "dim", "axis", default=-1) % len(first.shape)
+    return None if axis in first.holding.owners.axes else first.holding
+
+
+def _unique(result: Result) -> Holding | None:
+    """The distinct values are nobody's. The way back to them is laid out like the input."""
+    first, is_inverse = result.operands[0], result.position == 1 and result.kwargs.get("return_inverse")
+    return first.holding if is_inverse and first.shape == result.shape else None
 
 
 def _leading_axes(passing: Callable[[Result], int], result: Result) -> Holding | None:
@@ -146,7 +161,7 @@ _BY_SHAPES: dict[str, Any] = {
     for rule, names in {
         pointwise: _names("""
             and or xor invert rsub rdiv truediv floordiv floor_divide mod rmod rpow rtruediv rfloordiv multiply divide
-            subtract true_divide pos lshift rshift masked_fill isclose
+            subtract true_divide pos lshift rshift masked_fill isclose normal
         """),
         in_place: _names("""
             to type type_as float double half bfloat16 long int bool cpu cuda contiguous clone detach data requires_grad
@@ -155,12 +170,15 @@ _BY_SHAPES: dict[str, Any] = {
             normalize layer_norm rms_norm group_norm instance_norm batch_norm tril triu bernoulli
             multi_head_attention_forward
         """),
-        copied: ["copy"],
+        copied: _names("copy new_tensor"),
         reshape: _names("view reshape flatten unflatten squeeze unsqueeze ravel view_as reshape_as"),
         partial(_reduction, 1): _names("""
             sum mean nansum nanmean prod amax amin argmax argmin max min all any var std var_mean std_mean logsumexp
             median count_nonzero
         """),
+        partial(_sorted, 1): _names("sort argsort"),
+        partial(_sorted, 2): ["topk"],
+        _unique: _names("msort unique unique_consecutive"),
         partial(_reduction, 2): _names("norm linalg_norm linalg_vector_norm"),
         partial(_leading_axes, _before_features): _LAYERS,
         partial(_leading_axes, lambda result: len(result.operands[0].shape)): _names("embedding one_hot"),
@@ -198,7 +216,9 @@ def rule_for(func: Callable) -> tuple[Rule | None, bool, bool]:
     A function without a rule returns something new, or must not be called again.
     """
     name, origin = name_of(func), f"{getattr(func, '__module__', '')} {getattr(func, 'namespace', '')}"
-    is_new = name.startswith("new_") or name.endswith("_like") or name in (*_OVERWRITES, "grad", "backward")
+    overwrites = name in _OVERWRITES and func.__name__.endswith("_")
+    is_new = overwrites or name.endswith("_like") or name in ("grad", "backward")
+    is_new |= name.startswith("new_") and name != "new_tensor"
     if is_new or "distributed" in origin or "c10d" in origin:
         return None, False, False
     if name not in _BY_VALUES and (rule := _BY_SHAPES.get(name) or (pointwise if _is_pointwise(name) else None)):

@@ -12,7 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from curvext._samples.evidence import Doubt, Evidence
-from curvext._samples.flow import flow
+from curvext._samples.flow import flow, only_picked
 from curvext._samples.follow import follow
 from curvext._samples.inquiry import Check, Inquiry
 from curvext._samples.owners import NOBODY, Owners, all_owned, merged, moved
@@ -76,12 +76,15 @@ class Search:
     def __post_init__(self) -> None:
         self._forward = Inquiry(self.graph)
         self._followed: Guess = {}
-        self._coupling = self._by_values = False
+        self._coupling = self._by_values = self._by_entries = False
 
     def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
         """Return a proven layout, or else the first that fits, with its doubts. `coupling` lets samples mix."""
         customary = next(self._regular(predictions), None)
         attempts = [self._attempt(customary)] if customary else []
+        if customary and isinstance(attempts[0], Mixing) and any(op.kind == kinds.SELECT for op in self.ops):
+            self._by_entries = True  # One sample may read the class token of a row that is otherwise another's.
+            attempts, self._by_entries = [self._attempt(customary)], False
         if attempts and _is_proven(attempts[0]):
             return attempts[0]  # type: ignore[return-value]
         anchors = {edge: holding.owners for edge, holding in self.evidence.anchors.items()}
@@ -165,7 +168,7 @@ class Search:
         for op in self.ops:
             if op not in claims:
                 continue
-            outputs = self._decide(op, claims.pop(op))
+            outputs = self._decide(op, claims.pop(op), layout.owned)
             if outputs is None and op.reach:
                 layout.shared.add(op)
                 for edge in filter(None, op.inputs):
@@ -193,6 +196,8 @@ class Search:
             if all(edge.shape[:1] == op.shape[:1] for edge in fits.values()):
                 rows = {slot: moved(first, (0, *[None] * (len(edge.shape) - 1))) for slot, edge in fits.items()}
                 return dict.fromkeys(slots) | rows
+        if self._by_entries and first and slots and op.kind in (kinds.SELECT, kinds.SLICE):
+            return {0: only_picked(op, first)}
         found = flow(inquiry, op, outputs, slots, self.evidence.n, self._by_values, self._coupling)
         if self._coupling:
             for slot in (slot for slot, owners in found.items() if owners is None):
@@ -202,7 +207,7 @@ class Search:
                 )
         return found
 
-    def _decide(self, op: Op, claims: list[_Claim]) -> list[Owners | None] | None:
+    def _decide(self, op: Op, claims: list[_Claim], owned: set[Op]) -> list[Owners | None] | None:
         """Return the layouts of an operation's outputs, or None if it is shared."""
         if op.kind == kinds.LEAF:
             return None
@@ -217,7 +222,7 @@ class Search:
             return outputs if spans_samples and not objections and op not in self.penalized else None
         if not objections:
             return outputs
-        if not op.reach or not self._mixes(op, claims):
+        if not op.reach or not self._mixes(op, [claim for claim in claims if claim.owners or claim.consumer in owned]):
             return None
         if not self._coupling:
             raise Mixing(objections[0].consumer)

@@ -149,9 +149,9 @@ def leading(layouts: Sequence[Owners]) -> Owners:
 
     Where they disagree, as in mixup, one counts and the others are data: the first that keeps the samples in order.
     """
-    return merged(layouts) or min(layouts, key=lambda owners: (not _is_in_order(owners), owners.axes[:1]))
+    return merged(layouts) or min(layouts, key=lambda owners: (not is_in_order(owners), owners.axes[:1]))
 
 
-def _is_in_order(owners: Owners) -> bool:
+def is_in_order(owners: Owners) -> bool:
     ids = owners.ids[owners.ids != NOBODY]
     return len(owners.present) > 1 and bool((np.diff(ids) >= 0).all())

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from curvext._kernels.cache import recall
-from curvext._samples.owners import NOBODY, Owners, broadcast, tidy
+from curvext._samples.disturb import by_experiment
+from curvext._samples.owners import NOBODY, Owners, broadcast, is_in_order, tidy
 from curvext._samples.tape import Holding, Operand, Result
 from curvext._sweep.ops import Shape
 
@@ -50,10 +51,20 @@ def _joined(result: Result) -> Holding | None:
     return _replayed(result, result.operands)
 
 
+def _with_hosts(found: Holding | None, hosts: Sequence[Operand]) -> Holding | None:
+    """Where rows of other samples are put into a batch that is in order, as in CutMix, they count as its data."""
+    holdings = [operand.holding for operand in hosts if operand.holding]
+    if not found or len(found.owners.axes) < 2 or any(len(each.owners.axes) != 1 for each in holdings):
+        return found
+    whole = (each for each in holdings if each.owners.present >= found.owners.present and is_in_order(each.owners))
+    return next(whole, found)
+
+
 def _concatenated(result: Result) -> Holding | None:
     axis, ndim = result.argument(1, "dim", "axis", default=0), len(result.shape)
     alike = all(len(operand.shape) == ndim for operand in result.operands)
-    return _replayed(result, result.operands, [axis % ndim] if alike else None)
+    found = _replayed(result, result.operands, [axis % ndim] if alike else None)
+    return _with_hosts(found, result.operands) if alike else found
 
 
 def _stacked(result: Result) -> Holding | None:
@@ -65,7 +76,8 @@ def _packed(result: Result) -> Holding | None:
 
 
 def _items(result: Result) -> tuple:
-    return result.args[1] if isinstance(result.args[1], tuple) else (result.args[1],)
+    items = result.args[1] if isinstance(result.args[1], tuple) else (result.args[1],)
+    return tuple(list(item) if isinstance(item, range | tuple) else item for item in items)
 
 
 def _span(item: object) -> int:
@@ -126,8 +138,8 @@ def _gathered(result: Result) -> Holding | None:
 def _assigned(result: Result) -> Holding | None:
     target, value = result.args[0], result.args[2]
     if not isinstance(value, Operand) or not (value.holding or value.in_graph):
-        return target.holding
-    return _replayed(result, [target, value])
+        return target.holding or (by_experiment(result) if not isinstance(value, Operand) else None)
+    return _with_hosts(_replayed(result, [target, value]), [target])
 
 
 def _expanded(result: Result) -> Holding | None:

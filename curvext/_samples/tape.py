@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from curvext._samples.owners import Owners
 from curvext._sweep.ops import Shape
+from curvext._torch.tensors import version_of
 
 
 class Rank(IntEnum):
@@ -91,11 +92,11 @@ class Detached(Trace):
 class Operand:
     """A tensor among the arguments of a call. `value` is kept only where it may decide the layout."""
 
-    __slots__ = ("device", "dtype", "in_graph", "shape", "trace", "value")
+    __slots__ = ("device", "dtype", "in_graph", "shape", "trace", "value", "version")
 
     def __init__(self, tensor: Tensor, shape: Shape, trace: Trace | None, value: Tensor | None) -> None:
         self.shape, self.dtype, self.device, self.trace, self.value = shape, tensor.dtype, tensor.device, trace, value
-        self.in_graph = tensor.grad_fn is not None
+        self.in_graph, self.version = tensor.grad_fn is not None, 0 if value is None else version_of(value)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{self.shape}"

@@ -41,6 +41,13 @@ def call_node(op: LiveOp, cotangents: Cotangents) -> Cotangents:
     return gradients if isinstance(gradients, tuple) else (gradients,)
 
 
+def with_all_gradients(work: Callable[[], None]) -> None:
+    """Within a pass that has `inputs=`, a node gives None for what leads to none of them. So nest a plain one."""
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: work())
+    leaf.backward(leaf.detach())
+
+
 def _call_foreign(op: LiveOp, cotangents: Cotangents) -> Cotangents:
     filled = [
         torch.zeros(shape, dtype=dtype, device=op.device) if c is None else c

@@ -31,14 +31,15 @@ def matrix_operands(op: Op) -> tuple[dict[int, str], float]:
     return {0: "self", 1: "mat2"}, 1
 
 
-def _matrix_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
+def _matrix_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
     names, coefficient = matrix_operands(op)
     if slot not in names:
         return scaled(cotangent, op.options["beta"])
     if slot == min(names):
         product = matmul(cotangent.flatten(0, 1), op.saved("mat2").mH)
         return scaled(product.unflatten(0, cotangent.shape[:2]), coefficient)
-    return scaled(op.saved(names[slot - 1]).mH @ cotangent, coefficient)
+    left = op.saved(names[slot - 1])
+    return None if left.is_sparse_csr else scaled(left.mH @ cotangent, coefficient)
 
 
 def groups_rows(op: Op) -> bool:

@@ -51,6 +51,11 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1 or isinstance(torch._C._get_graph_exec_group(), Reading)
 
 
+def is_checkpointing() -> bool:
+    """Tell whether a hook takes the tensors that operations save, as in a checkpointed region."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
 def make_rereadable(node: Node) -> list[dict]:
     """Return the slots of the node's checkpointed tensors, for `Reading.release`."""
     slots: list[dict] = []

@@ -77,6 +77,8 @@ def verify(
         raise ValueError("The model has no trainable parameter, so there is nothing to verify.")
     is_first_order = all(extension._is_first_order for extension in extensions)
     batch = Batch.load((inputs, targets), parameters[0].device)
+    if batch.samples == 0:
+        raise ValueError("The batch is empty, so there is nothing to verify. Pass a few samples.")
     with _left_as_it_was(model), nullcontext() if is_first_order else sdpa_kernel(SDPBackend.MATH):
         with extended(model):
             loss = batch.loss(model, loss_fn)
