@@ -4,6 +4,8 @@ With predictions f, J = df/dθ, g = dL/df and H = d²L/df², sample n owns some 
 its Gauss-Newton matrix is JₙᵀHₙJₙ.
 """
 
+import hashlib
+import math
 from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
@@ -42,6 +44,25 @@ def layer_jacobian(output, tensor):
     """Return `[outputs, entries]` in one batched pass, which not every model would allow."""
     units = torch.eye(output.numel(), dtype=output.dtype).view(-1, *output.shape)
     return torch.autograd.grad(output, tensor, units, retain_graph=True, is_grads_batched=True)[0].flatten(1)
+
+
+def projection(name, shape, dim, seed=0):
+    """Return the R of `ProjectedGrad`, `[k, entries]`, as the manual defines it."""
+    size = math.prod(shape)
+    if size <= dim:
+        return torch.eye(size, dtype=torch.float64)
+    columns = math.prod(shape[1:]) if len(shape) > 1 else math.ceil(size**0.5)
+    rows = math.ceil(size / columns)
+    down = min(rows, max(math.isqrt(dim), dim // columns))
+
+    def side(word, long, short):
+        if short >= long:
+            return torch.eye(long, dtype=torch.float64)
+        digest = hashlib.shake_256(f"{seed}|{name}|{'x'.join(map(str, shape))}|{word}".encode()).digest(long * short)
+        signs = [1 if digest[i // 8] >> 7 - i % 8 & 1 else -1 for i in range(long * short)]
+        return torch.tensor(signs, dtype=torch.float64).view(long, short) / short**0.5
+
+    return torch.kron(side("left", rows, down), side("right", columns, dim // down))[:size].T
 
 
 class Call(NamedTuple):
@@ -112,6 +133,13 @@ class Reference:
         return (self.owns * self.g) @ self.J
 
     @cached_property
+    def sample_jacobians(self):
+        """`[N, V, all entries]`: the predictions as they were computed, then zeros for a sample that has fewer."""
+        ages = [f.grad_fn._sequence_nr() for f in self.predictions for _ in range(f.numel())]
+        order = torch.tensor(ages).argsort(stable=True)
+        return nn.utils.rnn.pad_sequence([self.J[order[own[order] > 0]] for own in self.owns], batch_first=True)
+
+    @cached_property
     def empirical(self):
         """What takes the place of H in Σ gₙgₙᵀ."""
         return (self.owns * self.g).T @ (self.owns * self.g)
@@ -167,7 +195,7 @@ class Reference:
                 assert error <= 1e-5 * self.J.norm(), f"The outer products of {name} do not add up to its Jacobian."
         return found
 
-    def factors(self, name, middle, approx, as_block=False):
+    def factors(self, name, middle, approx, as_block=False, with_bias=False):
         """Return a parameter's pair of Kronecker factors, or else its exact block alone.
 
         `as_block` counts only for a tensor that a product regroups into a matrix, which may have either.
@@ -175,7 +203,7 @@ class Reference:
         if as_block and self.parameters[name].ndim > 2 and Product in map(type, self.uses.get(name, ())):
             return [self.block(name, middle)]
         if name in self.sides:
-            return self.sides[name].factors(middle, approx)
+            return self.sides[name].factors(middle, approx, with_bias=with_bias)
         if name in self.uses:
             return [self.J.new_zeros(side, side) for side in self.parameters[name].flatten(1).shape]
         return [self.block(name, middle)]

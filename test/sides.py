@@ -198,7 +198,7 @@ class Sides:
         left, right = (a, self.s) if self.inputs_first else (self.s, a)
         return torch.einsum("frgi,frgj->fgij", left.flatten(2).unflatten(2, (right.shape[2], -1)), right).flatten(1)
 
-    def factors(self, middle, approx, jacobians=None):
+    def factors(self, middle, approx, jacobians=None, with_bias=False):
         """Return the pair for the curvature `middle` of the predictions, or of what else has the given Jacobians."""
         s = self.s if jacobians is None else self._cotangents(jacobians)
         s = s if approx == "expand" else s.sum(1, keepdim=True)  # `middle` keeps the samples apart.
@@ -209,6 +209,7 @@ class Sides:
             a, copies = torch.tensordot(served / served.sum(1, keepdim=True), self.a, 1), torch.ones(len(served))
         else:
             a, copies = self.a, self.members.sum(0).clamp(min=1)
+        a = F.pad(a, (0, int(with_bias)), value=1)
         divisor = len(self.owns) if approx == "backpack" else copies.sum().clamp(min=1)
         A = (copies[:, None, None] * a).flatten(0, 1).T @ a.flatten(0, 1) / a.shape[1] / divisor
         A = A.diagonal() if self.is_table else A

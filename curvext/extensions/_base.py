@@ -1,6 +1,8 @@
 """The base class of all extensions, ours and users' own."""
 
-from functools import reduce
+from functools import partial, reduce
+from numbers import Real
+from operator import mul
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
@@ -85,6 +87,7 @@ class Extension(Quantity):
     def _states(self, run: Run, factor: float) -> Reader:
         if self.per_sample or self.source in ("gradient", "jacobian"):
             run.plan.require_common_samples(type(self).__name__)
+        factor = factor if self._degree_of_values else 1.0  # A sample whose label is ignored has a Jacobian too.
         return run.need(self._source(run) if factor else GRADIENT, Custom, self, factor)
 
     def _source(self, run: Run) -> Source:
@@ -134,12 +137,21 @@ class Extension(Quantity):
         """Return what `verify` compares for one parameter."""
         if type(self).reduce is Extension.reduce:
             return None
-        block = Block(reference.values(self._columns_from)[index], reference.parameters[index], reference.names[index])
-        found, expected = (
-            torch.cat([torch.as_tensor(part).cpu().double().flatten() for part in tree_leaves(value)])
-            for value in (result, self.finish(self.reduce(block)))
-        )
-        return found, expected
+        values, name = reference.values(self._columns_from)[index], reference.names[index]
+
+        def state_of(values: Tensor) -> Any:
+            return called(self, "reduce", name, Block(values, reference.parameters[index], name))
+
+        # A small model comes in one block, which would not show a wrong `merge` or `degree`.
+        rows = [
+            reduce(partial(called, self, "merge", name), map(state_of, part.chunk(2))) for part in values.chunk(2, 1)
+        ]
+        states = [joined(rows) if self.per_sample else reduce(partial(called, self, "merge", name), rows)]
+        if self.degree is not None:
+            states.append(tree_map(partial(mul, 0.5**self.degree), state_of(2 * values)))
+        found = [result, *(called(self, "finish", name, state) for state in states)]
+        expected = [called(self, "finish", name, state_of(values))] * len(found)
+        return _flattened(found), _flattened(expected)
 
     def _check(self) -> None:
         label, savefield = type(self).__name__, getattr(self, "savefield", None)
@@ -149,8 +161,14 @@ class Extension(Quantity):
             raise ValueError(
                 f"{label}.source must be one of {', '.join(map(repr, get_args(SourceName)))}, not {self.source!r}."
             )
+        if not isinstance(self.degree, Real | None):
+            raise TypeError(f"{label}.degree must be a number or None, not {self.degree!r}.")
         if type(self).reduce is Extension.reduce and type(self)._request is Extension._request:
             raise TypeError(
                 f"{label} has no reduce method. Write reduce(self, block), which turns block.values into a state."
             )
         SAVEFIELDS.add(savefield)
+
+
+def _flattened(results: list) -> Tensor:
+    return torch.cat([torch.as_tensor(part).cpu().double().flatten() for part in tree_leaves(results)])

@@ -30,9 +30,8 @@ class _Map(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return self.rows if self.left is None else self.left.shape[
-            1
-        ], self.columns if self.right is None else self.right.shape[1]
+        down = self.rows if self.left is None else self.left.shape[1]
+        return down, self.columns if self.right is None else self.right.shape[1]
 
 
 def _matrix_of(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -79,6 +78,7 @@ class ProjectedGrad(Extension):
         if (found := _maps.get(key := (self.dim, self.seed, name, shape, like.dtype, like.device))) is None:
             for wrapper in _WRAPPERS:
                 name = name.replace(wrapper, "")
+            name = name.removeprefix("module.")  # As DistributedDataParallel adds.
             (rows, columns), label = _matrix_of(shape), f"{self.seed}|{name}|{'x'.join(map(str, shape))}"
             # As square as fits. A side that is shorter than its share leaves the rest to the other.
             down = min(rows, max(isqrt(self.dim), self.dim // columns))

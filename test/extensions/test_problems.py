@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from curvext import UnsupportedError, extensions
+from test.reference import projection
 from test.trial import FIRST_ORDER, join, rows, trial_of
 
 pytestmark = pytest.mark.no_default_device
@@ -70,6 +71,19 @@ def test_clipped_gradient(trial):
     trial.check_clipping()
 
 
+def test_jacobians_kernel_directions_and_projections(trial):
+    reference, vectors = trial.reference, vectors_for(trial)
+    directions = extensions.DirectionalGrad({trial.parameters[name]: v for name, v in vectors.items()})
+    wanted = extensions.Jacobian(), extensions.TangentKernel(), directions, extensions.ProjectedGrad(4)
+    jacobians, kernels, along, projected = trial.results(*wanted)
+    trial.compare(jacobians, expected := reference.split(reference.sample_jacobians))
+    flat = {name: J.reshape(*J.shape[:2], -1) for name, J in expected.items()}
+    trial.compare(kernels, {name: torch.einsum("nvp,mwp->nvmw", J, J) for name, J in flat.items()})
+    gradients = reference.split(reference.gradients)
+    trial.compare(along, {name: rows(g) @ rows(vectors[name]).double().T for name, g in gradients.items()})
+    trial.compare(projected, {name: rows(g) @ projection(name, g.shape[1:], 4).T for name, g in gradients.items()})
+
+
 def test_ggn_diagonals(trial):
     trial.check_ggn_diagonal()
     trial.compare(trial.result(extensions.BatchDiagGGNExact()), trial.reference.split(trial.reference.ggn_diagonals))
@@ -98,6 +112,16 @@ def test_long_kronecker_factors_become_diagonals(name, approx):
     with pytest.warns(UserWarning, match="max_dim"):
         found = trial.result(extensions.KFLR(approx=approx, max_dim=2))
     trial.check_factors(found, trial.reference.H, approx, max_dim=2)
+
+
+@pytest.mark.parametrize("approx", APPROXIMATIONS)
+@pytest.mark.parametrize("name", [name for name in ELEMENTWISE_CHAINS + NOT_CHAINS if name != "conv_transposed"])
+def test_a_joined_bias_is_one_more_input(name, approx):
+    trial = trial_of(name)
+    reference, found = trial.reference, trial.result(extensions.EmpiricalKFAC(approx=approx, join_bias=True))
+    joined = {key: key.replace("weight", "bias") in found for key in found}
+    expected = {key: reference.factors(key, reference.empirical, approx, with_bias=joined[key]) for key in found}
+    trial.compare_factors(found, expected)
 
 
 @pytest.fixture
