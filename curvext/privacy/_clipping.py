@@ -1,34 +1,26 @@
 """From the losses of one piece to the sums of their clipped gradients."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import GRADIENT
 from curvext._engine.context import compute
 from curvext._engine.quantity import Quantity, Reader
 from curvext._engine.run import Run
 from curvext._errors import UnsupportedError
-from curvext._reductions.clipping import Kept
-from curvext._reductions.statistics import Norms
 from curvext.extensions._clipping import clipped_sum
 from curvext.privacy._separation import require_one_loss_each
 
-CLIPPINGS = ("flat", "per_layer", "automatic")
 _STABILITY = 0.01  # Of automatic clipping.
 
 
 def clipped_sums(losses: Tensor, parameters: Sequence[Tensor], clipping: str, max_norm: float) -> dict[Tensor, Tensor]:
     """Return Σₙ clip(gₙ) for each parameter of the models that made the losses `[N]`. Nothing else is changed."""
-    request: Callable[[Run], Reader]
-    if clipping == "per_layer":
-        request = partial(_per_layer, max_norm / len(parameters) ** 0.5)
-    else:
-        weigh = partial(_automatic if clipping == "automatic" else _flat, max_norm)
-        request = partial(clipped_sum, weigh=weigh, drops_zeros=True)
-    sums = _Sums(request, len(losses))
+    bound = max_norm / len(parameters) ** 0.5 if clipping == "per_layer" and parameters else max_norm
+    weigh = partial(CLIPPINGS[clipping], bound)
+    sums = _Sums(partial(clipped_sum, weigh=weigh, drops_zeros=True, by_parameter=clipping == "per_layer"), len(losses))
     if not compute(losses, torch.ones_like(losses), parameters, lambda run: [sums]):
         raise UnsupportedError(
             "The losses depend on no trainable parameter of the engine's model. Compute them with that model."
@@ -44,17 +36,12 @@ def _automatic(max_norm: float, squared: Tensor) -> Tensor:
     return (max_norm / (squared.sqrt() + _STABILITY)).nan_to_num(0)
 
 
-def _per_layer(max_norm: float, run: Run) -> Reader:
-    run.results_are_joint = True  # A gradient that is not finite in any parameter is dropped from all.
-    norms, kept, count = run.need(GRADIENT, Norms), run.need(GRADIENT, Kept), len(run.parameters)
+def _per_layer(max_norm: float, squared: Tensor) -> Tensor:
+    return _flat(max_norm, squared) * squared.isfinite().all(0)
 
-    @cache
-    def weights() -> Tensor:
-        parts = [norms(index) for index in range(count)]
-        squared = torch.stack([part.to(parts[0].device) for part in parts])
-        return _flat(max_norm, squared) * squared.isfinite().all(0)
 
-    return lambda index: kept(index).weighted_total(weights()[index], True)
+# From squared norms to weights, which are zero where a gradient is not finite.
+CLIPPINGS = {"flat": _flat, "per_layer": _per_layer, "automatic": _automatic}
 
 
 class _Sums(Quantity):

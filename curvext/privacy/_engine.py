@@ -1,7 +1,7 @@
 """DP-SGD for any model and any `torch.optim` optimizer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from curvext._engine.hooks import extend
 from curvext._errors import InputError, UnsupportedError, warn
 from curvext._options import positive_integer
 from curvext._ranks import Group
-from curvext._torch.modules import parameters_of
+from curvext._torch.sharding import is_sharded
 from curvext.privacy._accounting import (
     ACCOUNTANTS,
     History,
@@ -27,9 +27,10 @@ from curvext.privacy._accounting import (
 )
 from curvext.privacy._clipping import CLIPPINGS, clipped_sums
 from curvext.privacy._loader import sample_rate
-from curvext.privacy._noise import is_sharded, local, noisy_means
+from curvext.privacy._noise import noisy_means
 from curvext.privacy._randomness import fresh_secret, require_generator, stream
 from curvext.privacy._separation import require_no_side_channel
+from curvext.privacy._shards import group_of, local, stored_parameters
 from curvext.privacy._stepping import Gate
 
 
@@ -90,8 +91,9 @@ class PrivacyEngine:
         if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and None in (delta, steps)):
             raise ValueError("Give either noise_multiplier, or else all of epsilon, delta and steps.")
         self.noise_multiplier = self._noise_for_the_rest() if noise_multiplier is None else noise_multiplier
-        self._group = _group_of(model) if group is None else group
+        self._group = group_of(model) if group is None else group
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._is_sharded = is_sharded(model)
         self._gate = Gate.before(optimizer, self._model, self._release)
         extend(self._model)
 
@@ -155,8 +157,8 @@ class PrivacyEngine:
         left = self._planned - steps_in(self._history)
         return noise_for(self._budget, self._delta, self._rate, left, self._accountant, self._history)
 
-    def _trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in parameters_of(self._model) if parameter.requires_grad]
+    def _trainable(self) -> list[Tensor]:
+        return [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
 
     @torch.no_grad()
     def _add(self, sums: dict[Tensor, Tensor]) -> None:
@@ -174,16 +176,7 @@ class PrivacyEngine:
         sums, self._sums = self._sums, {}
         self._history = with_step(self._history, self._rate, self.noise_multiplier)
         deviation = self.noise_multiplier * self._max_norm
-        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group)
-
-
-def _group_of(model: nn.Module) -> Group:
-    if isinstance(model, DistributedDataParallel):
-        return model.process_group
-    meshes = (p.device_mesh for p in model.parameters() if is_sharded(p))  # type: ignore[attr-defined]
-    if (mesh := next(meshes, None)) is None:
-        return None
-    return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, self._is_sharded)
 
 
 def _require_vector(losses: Tensor) -> None:
@@ -215,7 +208,7 @@ def _number(name: str, value: Any, below: float = math.inf, may_be_zero: bool = 
     return float(value)
 
 
-def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+def _choice(name: str, value: str, choices: Collection[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value

@@ -9,15 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from curvext._ranks import Group
+from curvext._torch.sharding import is_distributed
 from curvext.privacy._randomness import torch_generator
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # Importing `DTensor` takes a second.
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+from curvext.privacy._shards import local
 
 
 @torch.no_grad()
@@ -28,20 +22,24 @@ def noisy_means(
     batch_size: float,
     source: np.random.Generator,
     group: Group,
+    is_sharded: bool,
 ) -> Mapping[Tensor, Tensor]:
     """Return (sum over the ranks + noise) / batch_size, laid out like each parameter. It uses up `sums`.
 
-    The noise of each coordinate is drawn on one rank alone, so the ranks need not agree on a seed.
+    The noise of each coordinate is drawn on one rank alone, so the ranks need not agree on a seed. The sums of a
+    sharded model are over all ranks already.
     """
     generator_on = cache(partial(torch_generator, source))
     totals, transfers = {}, []
     for parameter in parameters:
         totals[parameter] = total = _total(parameter, sums.pop(parameter, None))
-        if deviation and (is_sharded(total) or group is None or group.rank() == 0):
+        if deviation and (is_sharded or group is None or group.rank() == 0):
             own = local(total)
             noise = torch.randn(own.shape, generator=generator_on(own.device), dtype=own.dtype, device=own.device)
-            own.add_(_shared_by_replicas(noise, total), alpha=deviation)
-        if group is not None and not is_sharded(total):
+            if is_sharded:
+                _share_among_replicas(noise, total, group)
+            own.add_(noise, alpha=deviation)
+        if group is not None and not is_sharded:
             transfers.append(dist.all_reduce(total, group=group, async_op=True))
     for transfer in transfers:
         transfer.wait()
@@ -60,8 +58,9 @@ def _total(parameter: Tensor, found: Tensor | None) -> Tensor:
     return found.to(dtype).contiguous()
 
 
-def _shared_by_replicas(noise: Tensor, total: Tensor) -> Tensor:
+def _share_among_replicas(noise: Tensor, total: Tensor, group: Group) -> None:
+    if not is_distributed(total):
+        dist.broadcast(noise, group=group, group_src=0)
     for axis, placement in enumerate(getattr(total, "placements", ())):
         if placement.is_replicate():
             dist.broadcast(noise, group=total.device_mesh.get_group(axis), group_src=0)  # type: ignore[attr-defined]
-    return noise

@@ -13,9 +13,8 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.utils.weak import WeakIdKeyDictionary
 
 from curvext._errors import UnsupportedError
-from curvext._torch.modules import parameters_of
 from curvext._torch.tensors import version_of
-from curvext.privacy._noise import local
+from curvext.privacy._shards import local, stored_parameters
 
 Release = Callable[[], Mapping[Tensor, Tensor]]  # Ends a batch, and gives each parameter's private gradient.
 
@@ -41,6 +40,11 @@ class Gate:
         optimizer.step = MethodType(update_wrapper(step, self._step), optimizer)  # type: ignore[method-assign]
         step.__signature__ = inspect.signature(type(optimizer).step)  # type: ignore[attr-defined]
         vars(optimizer)["_step_supports_amp_scaling"] = True  # A GradScaler then shows itself to the step.
+        vars(optimizer)[_GATE] = self
+
+    def __reduce__(self) -> tuple:
+        """A copy of an optimizer has its plain step, so a copy of the gate takes that over again."""
+        return Gate, (self._optimizer,), {"_model": self._model, "release": self.release}
 
     @classmethod
     def before(cls, optimizer: Optimizer, model: nn.Module, release: Release) -> "Gate":
@@ -53,8 +57,8 @@ class Gate:
             optimizer = inner
         if isinstance(optimizer, LBFGS):
             raise UnsupportedError(f"L-BFGS {_READS_THE_LOSS}")
-        _require_own_parameters(optimizer, parameters_of(model))
-        gate = vars(optimizer)[_GATE] = vars(optimizer).get(_GATE) or cls(optimizer)
+        _require_own_parameters(optimizer, stored_parameters(model))
+        gate = vars(optimizer).get(_GATE) or cls(optimizer)
         gate._model, gate.release = model, release
         return gate
 
@@ -74,14 +78,14 @@ class Gate:
 
     @contextmanager
     def _private_gradients(self) -> Iterator[None]:
-        parameters = parameters_of(self._model)
+        parameters = stored_parameters(self._model)
         _require_own_parameters(self._optimizer, parameters)
         _require_no_other_gradient(self._model, parameters)
         _set_gradients(parameters, self.release(), sparse=isinstance(self._optimizer, SparseAdam))
         try:
             yield
         finally:  # Some optimizers work on `.grad` in place.
-            _released.update((p.grad, version_of(p.grad)) for p in parameters if p.grad is not None)
+            _released.update((p.grad, _version(p.grad)) for p in parameters if p.grad is not None)
 
 
 class _SealedLoss:
@@ -111,13 +115,17 @@ class _SealedLoss:
     __torch_function__: Any = classmethod(_refuse)  # type: ignore[arg-type]
 
 
-def _set_gradients(parameters: list[nn.Parameter], gradients: Mapping[Tensor, Tensor], sparse: bool) -> None:
+def _version(gradient: Tensor) -> tuple[int, int]:
+    return version_of(gradient), version_of(local(gradient))  # FSDP adds to the local part.
+
+
+def _set_gradients(parameters: list[Tensor], gradients: Mapping[Tensor, Tensor], sparse: bool) -> None:
     for parameter in parameters:  # One that was frozen must not be moved by its last gradient again.
         gradient = gradients.get(parameter)
         parameter.grad = gradient.to_sparse(min(gradient.ndim, 1)) if sparse and gradient is not None else gradient
 
 
-def _require_own_parameters(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
+def _require_own_parameters(optimizer: Optimizer, parameters: list[Tensor]) -> None:
     own = set(parameters)
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter not in own and (parameter.requires_grad or parameter.grad is not None):
@@ -128,13 +136,13 @@ def _require_own_parameters(optimizer: Optimizer, parameters: list[nn.Parameter]
             )
 
 
-def _require_no_other_gradient(model: nn.Module, parameters: list[nn.Parameter]) -> None:
-    suspects = {p: p.grad for p in parameters if p.grad is not None and _released.get(p.grad) != version_of(p.grad)}
+def _require_no_other_gradient(model: nn.Module, parameters: list[Tensor]) -> None:
+    suspects = {p: p.grad for p in parameters if p.grad is not None and _released.get(p.grad) != _version(p.grad)}
     # Zeros are what `zero_grad(set_to_none=False)` leaves. One read serves all.
     flags = [(g.coalesce().values() if g.is_sparse else local(g)).any() for g in suspects.values()]
     if flags and any(found := torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()):
-        culprit = list(suspects)[found.index(True)]
-        name = next(name for name, parameter in model.named_parameters() if parameter is culprit)
+        names = dict(zip(parameters, dict(model.named_parameters())))
+        name = names[list(suspects)[found.index(True)]]
         raise UnsupportedError(
             f"{name} has a .grad that the engine did not make, and that is not private. Use engine.backward(losses) "
             "in place of every loss.backward(), and clear other gradients with zero_grad() before the step."

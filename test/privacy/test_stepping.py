@@ -1,6 +1,7 @@
 """Optimizers, schedulers, closures, and gradients from elsewhere."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -139,3 +140,12 @@ def test_a_later_engine_takes_the_optimizer_over():
     assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))
     with pytest.raises(UnsupportedError, match="later PrivacyEngine"):
         first.backward(sample_losses(model(x), y))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_of_model_engine_and_optimizer_works_on_its_own(duplicate):
+    original, (x, y) = mlp(), batch()
+    model, engine, optimizer = duplicate((original, *private(original)))
+    engine.backward(sample_losses(model(x), y))
+    assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))
+    assert original[0].weight.grad is None

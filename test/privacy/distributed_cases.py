@@ -1,0 +1,167 @@
+"""What each of two ranks runs for test_distributed.py. Both have the same seeds, unless a case says otherwise."""
+
+import copy
+import json
+import os
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+from curvext import UnsupportedError
+from curvext._ranks import gather, whole
+from curvext.privacy import poisson_loader
+from test.privacy.support import MAX_NORM, clipped_by_loop, private, seeded
+from test.privacy.test_loader import assert_independent_coins, inclusions
+from test.privacy.test_noise import assert_uncorrelated
+from test.privacy.tiny import Bigram, assert_steps_by_the_clipped_mean, gpt2, texts, trainer_for, weights
+from test.support import batch, mlp, sample_losses
+
+
+def sharded(model, shape=(2,), names=None, ignores=False):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh, ignored_params={model[-1].bias} if ignores else None)
+
+
+WRAPPERS = {
+    "a group": lambda model: model,
+    "DDP": DistributedDataParallel,
+    "DDP, unused parameters": partial(DistributedDataParallel, find_unused_parameters=True),
+    "DDP, bucket views": partial(DistributedDataParallel, gradient_as_bucket_view=True),
+    "DDP, a static graph": partial(DistributedDataParallel, static_graph=True),
+    "fully_shard": sharded,
+    "fully_shard, an ignored parameter": partial(sharded, ignores=True),
+    "fully_shard, replicas": partial(sharded, shape=(2, 1), names=("replicas", "shards")),
+}
+
+
+def engine_for(model, wrapper, **options):
+    wrapped = WRAPPERS[wrapper](model)
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+    group = dist.group.WORLD if wrapper == "a group" else None
+    return wrapped, *private(wrapped, optimizer, group=group, **options)
+
+
+def whole_grad(optimizer):
+    return torch.cat([whole(p.grad).flatten() for p in optimizer.param_groups[0]["params"]])
+
+
+def sums_over_the_ranks(wrapper, clipping="flat"):
+    twin, (x, y) = mlp(), batch(2, n=8)
+    model, engine, optimizer = engine_for(copy.deepcopy(twin), wrapper, clipping=clipping, batch_size=4)
+    x[7] = torch.nan
+    for set_to_none in (True, False, True):
+        expected = clipped_by_loop(twin, sample_losses(twin(x[:7]), y[:7]), clipping) / 4
+        for rows in [[slice(0, 3), slice(3, 5)], [slice(5, 8), slice(0)]][dist.get_rank()]:
+            engine.backward(sample_losses(model(x[rows]), y[rows]))
+        optimizer.step()
+        assert_close(whole_grad(optimizer), expected)
+        optimizer.zero_grad(set_to_none)
+        stepped = nn.utils.parameters_to_vector(twin.parameters()) - 0.1 * expected
+        nn.utils.vector_to_parameters(stepped, twin.parameters())
+        with torch.no_grad():
+            assert_close(model(x[:7]), twin(x[:7]))
+
+
+def adds_noise_once(wrapper, seeds_differ):
+    model = nn.Sequential(nn.Linear(50, 100), nn.Linear(100, 50))
+    generator = seeded(dist.get_rank() * seeds_differ)
+    _, _, optimizer = engine_for(model, wrapper, noise_multiplier=2.0, generator=generator)
+    halves = []
+    for _ in range(2):
+        optimizer.step()
+        assert torch.equal(*gather(noise := whole_grad(optimizer), dist.group.WORLD))
+        assert noise.std().item() == pytest.approx(2.0 * MAX_NORM, rel=0.03)
+        halves += noise[:5000].chunk(2)
+    assert_uncorrelated(*halves)
+
+
+def a_refusal_reaches_both_shards():
+    model, engine, optimizer = engine_for(mlp(), "fully_shard")
+    x, y = batch()
+    losses = sample_losses(model(x), y)
+    with pytest.raises(UnsupportedError, match="mix"):
+        engine.backward(losses + losses.mean() if dist.get_rank() else losses)
+    optimizer.step()
+    assert not whole_grad(optimizer).any()
+    sample_losses(model(x), y).sum().backward()
+    with pytest.raises(UnsupportedError, match="has a .grad"):
+        optimizer.step()
+
+
+def shards_the_batches(seeds_differ):
+    options = {"piece_size": 2, "generator": seeded(dist.get_rank() * seeds_differ), "group": dist.group.WORLD}
+    steps = list(poisson_loader(range(11), 3, steps=2000, collate_fn=list, **options))
+    assert_independent_coins(sum(gather(inclusions(steps, 11), dist.group.WORLD)), 3 / 11)
+    assert np.array_equal(*gather([len(pieces) for pieces in steps], dist.group.WORLD))
+    for sizes in ([len(piece) for piece in pieces] for pieces in steps):
+        assert max(sizes) <= 2 and (all(sizes) or max(sizes) <= 1)
+
+
+def a_loader_without_a_group_warns():
+    with pytest.warns(UserWarning, match="no group"):
+        poisson_loader(TensorDataset(torch.ones(4)), 2)
+
+
+def trains():
+    with tempfile.TemporaryDirectory() as folder:
+        assert_steps_by_the_clipped_mean(gpt2(), texts(), folder, {"per_device_train_batch_size": 1})
+        arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_steps": 10}
+        trainer = trainer_for(model := Bigram(), texts(), folder, arguments | {"logging_steps": 10}, noise_multiplier=1)
+        trainer.train()
+    assert torch.equal(*gather(weights(model), dist.group.WORLD))
+    assert trainer.engine.state_dict()["history"] == [{"sample_rate": 1 / 3, "noise_multiplier": 1.0, "steps": 10}]
+
+
+CASES = {
+    **{f"sum, {wrapper}": partial(sums_over_the_ranks, wrapper) for wrapper in WRAPPERS},
+    "sum, fully_shard, per layer": partial(sums_over_the_ranks, "fully_shard", "per_layer"),
+    **{
+        f"noise, {wrapper}, {seeds} seeds": partial(adds_noise_once, wrapper, seeds == "other")
+        for wrapper in WRAPPERS
+        for seeds in ("equal", "other")
+        if not wrapper.startswith("DDP, ")
+    },
+    "refusal, fully_shard": a_refusal_reaches_both_shards,
+    **{f"loader, {seeds} seeds": partial(shards_the_batches, seeds == "other") for seeds in ("equal", "other")},
+    "loader, no group": a_loader_without_a_group_warns,
+    "PrivateTrainer": trains,
+}
+
+
+def main(rank, folder):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+    )
+    dist.init_process_group("gloo", Path(folder, "store").as_uri(), timedelta(seconds=60), world_size=2, rank=rank)
+    outcomes = {}
+    for name, case in CASES.items():
+        torch.manual_seed(0)
+        try:
+            case()
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":  # Forked ranks share the imports, which take longer than the cases.
+    torch.multiprocessing.start_processes(
+        main, (sys.argv[1],), 2, start_method="fork" if sys.platform == "linux" else "spawn"
+    )
