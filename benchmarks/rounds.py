@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 PLAIN = "plain"
-TURN = 0.03  # Seconds. A shorter step is repeated within its turn, so that it meets warm caches.
+TURN = 0.06  # Seconds. A shorter step is repeated within its turn, so that it meets warm caches.
 FIRST_TURN = 0.15  # The interpreter needs some tens of short steps to reach its speed.
 PAUSE = 0.015  # After a turn, until its threads stop spinning.
 

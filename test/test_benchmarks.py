@@ -78,7 +78,7 @@ def test_a_row_goes_on_past_a_failure():
     ("seconds", "expected"),
     [
         ({PLAIN: 0.1, "ours": 0.15, "close": 0.25, "slow": 9, "broken": math.inf}, [3, 3, 3, 1, 1]),
-        ({PLAIN: 0.001, "ours": 0.002, "slow but short": 0.02}, [8, 8, 8]),
+        ({PLAIN: 0.001, "ours": 0.002, "slow but short": 0.02}, [5, 5, 5]),
         ({PLAIN: 5, "ours": 6}, [1, 1]),
         ({PLAIN: 1, "broken": math.inf}, [1, 1]),
     ],
