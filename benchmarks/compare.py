@@ -11,7 +11,7 @@ from itertools import groupby
 
 from benchmarks import report, table
 from benchmarks.contenders import CONTENDERS, FROM_GRADIENTS
-from benchmarks.isolation import Failure, Worker, preload
+from benchmarks.isolation import Failure, isolated, preload
 from benchmarks.options import common_parser, positive
 from benchmarks.quantities import QUANTITIES, quantities_on
 from benchmarks.race import Race
@@ -63,8 +63,7 @@ def measure(record: Record, workload: str, rows: dict[str, list[str]], arguments
         with Race(trial, budget, arguments.patience) as race:
             for quantity in quantities:
                 if quantity not in references:
-                    with Worker(trial) as worker:
-                        references |= worker.call(Trial.references, quantity)
+                    references |= isolated(trial.references, quantity)
                 doomed = without_gradients if quantity in FROM_GRADIENTS else {}
                 ran = race.row(quantity, [name for name in rows[quantity] if name not in doomed], references[quantity])
                 without_gradients |= {name: cell for name, cell in ran.items() if lacks_gradients(name, quantity, cell)}

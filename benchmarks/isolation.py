@@ -1,6 +1,7 @@
 """A process for each contender, so that none can spoil another's figures or end the run."""
 
 import multiprocessing
+import operator
 import os
 import pickle
 import resource
@@ -64,6 +65,12 @@ class Worker(AbstractContextManager):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `function(*arguments)` from a fresh process, or raise `Failure`."""
+    with Worker(function) as worker:
+        return worker.call(operator.call, *arguments)
 
 
 def cap_memory() -> None:

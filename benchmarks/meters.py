@@ -21,11 +21,7 @@ class Meter:
 
     def __init__(self, device: str):
         self.device = device
-        # Threads, libraries and autograd's late imports belong to no step.
-        x = torch.ones(256, 256, device=device, requires_grad=True)
-        images = F.conv2d((x @ x).view(1, 4, 128, 128), x[:4, :4, None, None])
-        torch.autograd.grad(images, x, torch.ones_like(images))
-        torch.func.grad(torch.sum)(x)
+        load_torch_lazy_parts(device)
 
     def seconds(self, step: Callable[[], Any]) -> float:
         self.wait()
@@ -56,10 +52,7 @@ class HostMeter(Meter):
     def peak_bytes(self, step: Callable[[], Any]) -> tuple[int, Any]:
         _load_libraries()
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-        before = _status_bytes("VmRSS")
-        results = step()
-        return _status_bytes("VmHWM") - before, results
+        return peak_bytes(step)
 
     def settle(self) -> None:
         _set_mmap_threshold(2**25)  # What glibc grows towards in a long training run.
@@ -83,6 +76,22 @@ class CudaMeter(Meter):
 
 
 METERS = {"cpu": HostMeter, "cuda": CudaMeter}
+
+
+def load_torch_lazy_parts(device: str = "cpu") -> None:
+    """Start threads and libraries, and trigger autograd's late imports, which belong to no step."""
+    x = torch.ones(256, 256, device=device, requires_grad=True)
+    images = F.conv2d((x @ x).view(1, 4, 128, 128), x[:4, :4, None, None])
+    torch.autograd.grad(images, x, torch.ones_like(images))
+    torch.func.grad(torch.sum)(x)
+
+
+def peak_bytes(step: Callable[[], Any]) -> tuple[int, Any]:
+    """The rise of the resident set over one step, and what the step returned."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _status_bytes("VmRSS")
+    results = step()
+    return _status_bytes("VmHWM") - before, results
 
 
 def _load_libraries() -> None:

@@ -12,7 +12,7 @@ from benchmarks import table
 from benchmarks.agreement import MissingResult, WrongValue, require_agreement
 from benchmarks.contenders import CONTENDERS, FIRST_ORDER
 from benchmarks.contenders.common import kronecker_layers
-from benchmarks.isolation import Failure, Worker, preload
+from benchmarks.isolation import Failure, isolated, preload
 from benchmarks.quantities import QUANTITIES, STATISTICS
 from benchmarks.race import Race
 from benchmarks.record import Record, Row
@@ -58,10 +58,10 @@ def test_a_peer_may_not_leave_out_recurrent_factors():
 
 def test_a_failing_process_is_reported():
     preload(["benchmarks.trial", "torch._dynamo"])  # Or each process imports torch anew.
-    with Worker(2**50) as worker, pytest.raises(Failure, match="out of memory"):
-        worker.call(torch.empty)
-    with Worker(Trial("mlp")) as worker, pytest.raises(Failure, match="time limit"):
-        worker.call(Trial.start, "vmap", "BatchGrad", None, 1e-3)
+    with pytest.raises(Failure, match="out of memory"):
+        isolated(torch.empty, 2**50)
+    with pytest.raises(Failure, match="time limit"):
+        isolated(Trial("mlp").start, "vmap", "BatchGrad", None, 1e-3)
 
 
 def test_a_row_goes_on_past_a_failure():
