@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ def epsilon_spent(history: History, delta: float, accountant: str) -> float:
         return float(_fresh(library, accountant).compose(_event(library, history)).get_epsilon(delta))
 
 
+@lru_cache  # A search takes seconds, and a sweep over other settings repeats it.
 def noise_for(epsilon: float, delta: float, sample_rate: float, steps: int, accountant: str, before: History) -> float:
     """Return the least noise multiplier, within 0.001, at which `steps` more steps keep the whole within budget."""
     with _library() as library:

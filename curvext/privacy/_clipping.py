@@ -13,14 +13,14 @@ from curvext._errors import UnsupportedError
 from curvext.extensions._clipping import clipped_sum
 from curvext.privacy._separation import require_one_loss_each
 
+Weigh = Callable[[Tensor], Tensor]
 _STABILITY = 0.01  # Of automatic clipping.
 
 
 def clipped_sums(losses: Tensor, parameters: Sequence[Tensor], clipping: str, max_norm: float) -> dict[Tensor, Tensor]:
     """Return Σₙ clip(gₙ) for each parameter of the models that made the losses `[N]`. Nothing else is changed."""
     bound = max_norm / len(parameters) ** 0.5 if clipping == "per_layer" and parameters else max_norm
-    weigh = partial(CLIPPINGS[clipping], bound)
-    sums = _Sums(partial(clipped_sum, weigh=weigh, drops_zeros=True, by_parameter=clipping == "per_layer"), len(losses))
+    sums = _Sums(partial(CLIPPINGS[clipping], bound), clipping == "per_layer", len(losses))
     if not compute(losses, torch.ones_like(losses), parameters, lambda run: [sums]):
         raise UnsupportedError(
             "The losses depend on no trainable parameter of the engine's model. Compute them with that model."
@@ -44,14 +44,25 @@ def _per_layer(max_norm: float, squared: Tensor) -> Tensor:
 CLIPPINGS = {"flat": _flat, "per_layer": _per_layer, "automatic": _automatic}
 
 
-class _Sums(Quantity):
-    """Checks the losses, and collects what a reader gives for each parameter."""
+def _unless_all_dropped(weigh: Weigh, squared: Tensor) -> Tensor:
+    """The slow path zeroes the other samples' cotangents, but zero times their NaN is NaN."""
+    if not (weights := weigh(squared)).any():
+        raise UnsupportedError(
+            "A gradient is not finite, and on the slow path that spoils those of all samples in the piece. Remove the "
+            "cause, use pieces of one sample, or give the layer a rule with register_rule."
+        )
+    return weights
 
-    def __init__(self, request: Callable[[Run], Reader], count: int) -> None:
-        self.savefield, self._clip, self._count = "private gradients", request, count
+
+class _Sums(Quantity):
+    """Checks the losses, and collects the clipped sum of each parameter."""
+
+    def __init__(self, weigh: Weigh, by_parameter: bool, count: int) -> None:
+        self.savefield, self._weigh, self._by_parameter, self._count = "private gradients", weigh, by_parameter, count
         self.found: dict[Tensor, Tensor] = {}
 
     def _request(self, run: Run) -> Reader:
         require_one_loss_each(run, self._count)
-        parameters, read = run.parameters, self._clip(run)
+        weigh = partial(_unless_all_dropped, self._weigh) if run.plan.slow_uses and run.n > 1 else self._weigh
+        parameters, read = run.parameters, clipped_sum(run, weigh, drops_zeros=True, by_parameter=self._by_parameter)
         return lambda index: self.found.setdefault(parameters[index], read(index))

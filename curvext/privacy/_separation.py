@@ -44,6 +44,11 @@ def require_one_loss_each(run: Run, count: int) -> None:
             f"There are {count} losses for the {run.n} samples that the model was given. Add up the terms of each "
             f"sample, such as its tokens, into one loss. If a sample is not one row of the input, {STATE_THEM}."
         )
+    for op in (op for op in run.plan.uses if count > 1 and op.options.get("scale_grad_by_freq")):
+        raise UnsupportedError(
+            f"scale_grad_by_freq in {run.graph.locate(op)} divides by counts over the whole batch, so one sample "
+            "changes the others' gradients. Turn it off."
+        )
     checks = _separate.get(run.plan.cut)
     if count > 1 and (checks is None or not still_hold(checks, run.graph)):
         inquiry = Inquiry(run.graph)

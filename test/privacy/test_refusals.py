@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from curvext import UnsupportedError, extend
 from test.privacy.support import clipped_by_loop, private, released
 from test.problems.base import Net
-from test.support import Apply, batch, mlp, sample_losses
+from test.support import Apply, Trilinear, batch, mlp, sample_losses
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -73,6 +73,10 @@ MODELS = {
         lambda: nn.Sequential(Apply(lambda x: x.argmax(1)), nn.Embedding(4, 3, max_norm=1.0)),
         "rescales the rows",
     ),
+    "scaling by frequency": (
+        lambda: nn.Sequential(Apply(lambda x: x.argmax(1)), nn.Embedding(4, 3, scale_grad_by_freq=True)),
+        "scale_grad_by_freq",
+    ),
     "a mean over the batch": (lambda: mlp(Apply(lambda h: h - h.mean(0))), "mixes"),
     "a trip through a list": (lambda: nn.Sequential(Apply(lambda x: torch.tensor(x.tolist())), mlp()), "only assumed"),
 }
@@ -92,6 +96,20 @@ def test_batch_norm_with_stored_statistics_is_fine():
     engine, optimizer = private(model)
     engine.backward(sample_losses(model(x), y))
     assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))
+
+
+@pytest.mark.filterwarnings("ignore::curvext.SlowPathWarning")
+@pytest.mark.parametrize("clipping", ["flat", "per_layer"])
+def test_a_nan_that_would_drop_all_samples_on_the_slow_path(clipping):
+    model, (x, y) = Net(lambda m, x: m.layer(x, x), layer=Trilinear(4, 4, 3)), batch()
+    expected = clipped_by_loop(model, sample_losses(model(x[1:]), y[1:]), clipping)
+    x[0] = torch.nan
+    engine, optimizer = private(model, clipping=clipping)
+    with pytest.raises(UnsupportedError, match="pieces of one sample"):
+        engine.backward(sample_losses(model(x), y))
+    for rows in (slice(1), slice(1, None)):
+        engine.backward(sample_losses(model(x[rows]), y[rows]))
+    assert_close(released(model, optimizer), expected)
 
 
 def test_batches_of_two_sizes():

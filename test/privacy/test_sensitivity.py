@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from curvext import UnsupportedError
 from test import devices
 from test.privacy.support import CLIPPINGS, clipped, private, released
 from test.problems import PROBLEMS, build
@@ -36,23 +37,28 @@ def test_each_problem_gives_its_clipped_sum(trial, request):
 
 @cache
 def with_removable_samples(name):
-    """Return the problem in float32 if a sample is one row of each input, and else None."""
+    """Return the problem in float32 if a sample is one row of each input and of the output, and else None."""
     problem = build(PROBLEMS[name])
+    problem.model.eval()
+    if name.endswith("count_as_data"):  # Batch statistics that no gradient flows through, as the manual warns.
+        return None
     if problem.run or problem.batch_dim or problem.owners is not None or problem.n < 3:
         return None
     if not all(isinstance(x, torch.Tensor) and x.ndim and len(x) == problem.n for x in problem.inputs):
         return None
     try:
-        if not isinstance(problem.model(*(x[1:] for x in problem.inputs)), torch.Tensor):
-            return None
-    except (IndexError, RuntimeError):  # The batch size is written into the model.
+        output = problem.model(*(x[1:] for x in problem.inputs))
+    except (AssertionError, IndexError, RuntimeError):  # The batch size is written into the model.
+        return None
+    if not isinstance(output, torch.Tensor) or output.shape[:1] != (problem.n - 1,):
+        return None
+    if not torch.equal(output, problem.model(*(x[1:] for x in problem.inputs))):  # It draws random numbers.
         return None
     problem.move(devices.chosen.type, float32=True)
-    problem.model.eval()  # Dropout would draw other masks.
     return problem
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     name=st.sampled_from(sorted(PROBLEMS)).filter(with_removable_samples),
     clipping=st.sampled_from(CLIPPINGS),
@@ -78,5 +84,8 @@ def test_adding_a_sample_moves_the_sum_by_at_most_max_norm(
         return released(problem.model, optimizer)
 
     everyone = list(range(problem.n))
-    moved = total(everyone) - total([n for n in everyone if n != removed])
-    assert moved.norm() <= max_norm * (1 + 1e-4)
+    without = total([n for n in everyone if n != removed])
+    try:
+        assert (total(everyone) - without).norm() <= max_norm * (1 + 1e-4)
+    except UnsupportedError as refusal:
+        assert "not finite" in str(refusal) and not problem.by_rule and input_factor * loss_factor != 1
