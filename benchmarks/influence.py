@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.isolation import isolated
-from benchmarks.meters import load_torch_lazy_parts, peak_bytes
+from benchmarks.isolation import Worker
+from benchmarks.meters import HostMeter
 from curvext.influence import scores
 from curvext.kronecker import ekfac
 
@@ -68,7 +68,6 @@ def rows(texts: Texts, size: int) -> list[Texts]:
 
 
 def load() -> nn.Module:
-    load_torch_lazy_parts()
     model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False).eval()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # Pages of a mapped file would count when they are first read.
@@ -76,14 +75,15 @@ def load() -> nn.Module:
 
 
 def measured(fit: Callable[[], Any], score: Callable[[Any], Tensor], plain: Callable[[], Tensor]) -> Outcome:
-    process, seconds, peaks = psutil.Process(), [], []
+    process, meter, seconds, peaks = psutil.Process(), HostMeter("cpu"), [], []
+    meter.settle()  # One run gives both figures, so the allocator works as usual, and what it keeps counts.
+    meter.peak_bytes(lambda: None)
     loaded = process.memory_info().rss
 
     def run(step: Callable[[], Any]) -> Any:
-        held, start = process.memory_info().rss - loaded, time.perf_counter()
-        rise, result = peak_bytes(step)
+        rise, (held, start, result) = meter.peak_bytes(lambda: (process.memory_info().rss, time.perf_counter(), step()))
         seconds.append(time.perf_counter() - start)
-        peaks.append(held + rise)
+        peaks.append(held - loaded + rise)
         return result
 
     return Outcome(seconds, peaks, run(partial(score, run(fit))), plain())
@@ -142,7 +142,9 @@ def by_kronfluence(train: Texts, queries: Texts, layers: list[str], size: int) -
         return measured(partial(fit, "ekfac"), score, lambda: score(fit("identity"), samples[:size]))
 
 
-def show(label: str, outcome: Outcome) -> Outcome:
+def run_alone(label: str, library: Callable[..., Outcome], train: Texts, *arguments: Any) -> Outcome:
+    with Worker(train) as worker:
+        outcome = worker.call(library, *arguments)
     cells = [f"{seconds:.1f} s" for seconds in outcome.seconds] + [f"{peak / 1e9:.2f} GB" for peak in outcome.peaks]
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
     return outcome
@@ -162,10 +164,10 @@ def main() -> None:
     print(f"{options.texts} texts of up to {train['input_ids'].shape[1]} tokens, {options.queries} queries\n")
     print("| | Fitting | Scoring | Peak memory, fitting | Peak memory, scoring |\n|---|--:|--:|--:|--:|")
     if options.only != "all-parameters":
-        theirs = show(f"kronfluence, {len(layers)} layers", isolated(by_kronfluence, train, queries, layers, size))
-        ours = show(f"curvext, {len(layers)} layers", isolated(by_curvext, train, queries, layers, size))
+        theirs = run_alone(f"kronfluence, {len(layers)} layers", by_kronfluence, train, queries, layers, size)
+        ours = run_alone(f"curvext, {len(layers)} layers", by_curvext, train, queries, layers, size)
     if options.only != "comparison":
-        show("curvext, all parameters", isolated(by_curvext, train, queries, None, size))
+        run_alone("curvext, all parameters", by_curvext, train, queries, None, size)
     if options.only != "all-parameters":
         print("\n| Curvature | Difference of the scores, relative to their norm |\n|---|--:|")
         for label, a, b in ("none", ours.plain_scores, theirs.plain_scores), ("EKFAC", ours.scores, theirs.scores):
