@@ -203,8 +203,8 @@ class PrivateTrainer(Trainer):
         rows, base = self._rows([self.train_dataset[0]]), self._base_model
         with evaluation_mode(self.model), self.compute_loss_context_manager():
             output = self.model(**rows)
-        own = output.get("loss") if isinstance(output, Mapping) else output[0]
         logits, problem = _logits(output, after_loss=True), self._setting("problem_type")
+        own = output.get("loss") if isinstance(output, Mapping) else None if output is logits else output[0]
         errors = [
             0.0 if own is None else float((row_losses(logits, rows, shifts, problem, 0.0).sum() / own.sum() - 1).abs())
             for shifts in (False, True)
