@@ -8,15 +8,25 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.testing import assert_close
 from torch.utils._device import DeviceContext
 
-from curvext import UnsupportedError, extend, extensions, extract, register_rule
+from curvext import UnsupportedError, disable, extend, extensions, extract, register_rule
 from test.problems.base import Net
 
 N = 6
+silent = pytest.mark.filterwarnings("error::UserWarning")  # Ordinary code gets no warning of any kind.
+# Shrinking would take minutes, and the examples are small already.
+seeded = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],
+)
 
 
 class Apply(nn.Module):
@@ -49,6 +59,12 @@ def batch(*positions, n=N):
 def sample_losses(logits, labels):
     losses = nn.functional.cross_entropy(logits.movedim(-1, 1), labels, reduction="none")
     return losses.flatten(1).sum(1) if losses.ndim > 1 else losses
+
+
+def by_owner(values, owners=None, n=None):
+    """Return a loss for each sample, from rows and the sample of each. By default row n is sample n's."""
+    terms = values.sin().reshape(len(values), -1).sum(1)
+    return terms if owners is None else terms.new_zeros(n or int(owners.max()) + 1).index_add(0, owners, terms)
 
 
 def every_extension():
@@ -108,6 +124,27 @@ def assert_grad_batch_is_right(model, losses, **options):
     for parameter, gradients in zip(parameters, expected):
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
         assert_close(grad, gradients.sum(0))
+
+
+def assert_statistics_are_right(model, forward):
+    """Compare several quantities with a loop. `forward` returns the per-sample losses, from a new graph each time."""
+    parameters = trainable(model)
+    with disable():
+        expected = gradients_by_loop(forward(), parameters)
+    squares = [g.reshape(len(g), -1).square().sum(1) for g in expected]
+    norms = sum(squares).sqrt()
+    limit = float(norms.mean())
+    model.zero_grad()
+    for chosen in [extensions.BatchGrad()], [extensions.BatchL2Grad(), extensions.ClippedGrad(limit)]:
+        with extract(*chosen):
+            forward().sum().backward()
+    assert_close(results(parameters, "grad_batch"), expected)
+    assert_close(results(parameters, "batch_l2"), squares)
+    factors = (limit / norms).clamp(max=1)
+    assert_close(results(parameters, "grad_clipped"), [torch.tensordot(factors, g, 1) for g in expected])
+    for parameter, gradients in zip(parameters, expected):
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        assert_close(grad, 2 * gradients.sum(0))
 
 
 def assert_works(model):

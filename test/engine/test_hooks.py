@@ -198,3 +198,22 @@ def test_a_hook_reduces_each_per_sample_gradient(name, kind):
     (found,) = trial.results(BatchGrad(), extension_hook=reduce_in_place)
     gradients = trial.reference.split(trial.reference.gradients)
     trial.compare(found, {name: FIRST_ORDER[kind](g) for name, g in gradients.items()})
+
+
+def test_hooks_on_a_view_of_a_weight_and_callbacks_at_the_end_of_the_pass():
+    """The layers are large enough that autograd is handed their gradients."""
+
+    def body(m, x):
+        views.append(m.b.weight.t())
+        views[0].register_hook(lambda gradient: 2 * gradient)
+        return m.a(x) @ views[0]
+
+    views, at_the_end, x = [], [], torch.randn(4, 128, 128)
+    model = extend(Net(body, a=nn.Linear(128, 128), b=nn.Linear(128, 128, bias=False)))
+    expected = torch.autograd.grad(model(x).square().mean(), [model.a.weight, model.b.weight])
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    model.b.weight.register_hook(lambda _: queue(lambda: at_the_end.append(model.a.weight.grad)))
+    views.clear()
+    with extract(BatchGrad()):
+        model(x).square().mean().backward()
+    assert_close([*at_the_end, model.b.weight.grad], list(expected))

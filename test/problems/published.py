@@ -58,6 +58,13 @@ def llama_with_lora():
 
 
 @problem
+def mixtral():
+    """Its experts are the slices of one parameter."""
+    config = {"num_key_value_heads": 1, "num_local_experts": 3, "experts_implementation": "eager"}
+    return published("MixtralForCausalLM", text(), **WIDTHS, **TOKENS, **config)
+
+
+@problem
 def bert():
     inputs = text() | {"labels": labels(N)}
     return published(

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -17,18 +17,11 @@ from curvext._rules import normalization
 from test import devices
 from test.problems import PROBLEMS
 from test.problems.base import InputFirst, Net, chain, classify, parameter
+from test.support import seeded
 from test.trial import FIRST_ORDER, Trial
 
 pytestmark = pytest.mark.no_default_device
 
-# Shrinking would take minutes, and the examples are small already.
-seeded = settings(
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.explicit, Phase.generate],
-)
 chunks = st.sampled_from([2**20, 256, 16])
 both_routes = pytest.mark.parametrize("as_large", [False, True], ids=["small", "as_large"])
 approximations = st.sampled_from(["expand", "reduce", "backpack"])

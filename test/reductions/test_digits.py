@@ -1,0 +1,66 @@
+"""Results keep their digits at the scales and in the types that plain autograd handles."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from curvext import extend, extract
+from curvext.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, ClippedGrad, DiagGGNExact, DiagHessian
+from test.problems.base import Net
+from test.support import silent
+
+pytestmark = silent
+
+# Wide enough that norms come from the inner products of positions.
+WIDE = {
+    "linear": (lambda: nn.Linear(64, 64, bias=False), (64,)),
+    "convolution": (lambda: nn.Conv1d(32, 64, 2, bias=False), (32, 2)),
+}
+
+
+def difference_quotient(name, distance, n):
+    """Return a layer, and a loss in which the gradients of its two calls nearly cancel."""
+    make, shape = WIDE[name]
+    layer, a = extend(make()), torch.randn(n, *shape)
+    b, weights = a + distance * torch.randn_like(a), torch.randn_like(layer(a))
+    return layer, lambda: ((layer(a) - layer(b)) / distance * weights).sum()
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_norms_and_inner_products_where_positions_cancel(name):
+    layer, loss = difference_quotient(name, 1e-3, 4)
+    for extension in BatchGrad(), BatchL2Grad(), BatchDotGrad():
+        with extract(extension):
+            loss().backward()
+    gradients = layer.weight.grad_batch.flatten(1)
+    assert_close(layer.weight.batch_l2, gradients.square().sum(1), rtol=1e-3, atol=0)
+    assert_close(layer.weight.batch_dot.diagonal(), layer.weight.batch_l2, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("distance", [1e-2, 1e-4, 1e-6])
+@pytest.mark.parametrize("name", WIDE)
+def test_a_clipped_gradient_keeps_its_bound_where_positions_cancel(name, distance):
+    layer, loss = difference_quotient(name, distance, 1)
+    with extract(ClippedGrad(1.0)):
+        loss().backward()
+    assert float(layer.weight.grad_clipped.norm()) == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.parametrize("extension", [DiagGGNExact, DiagHessian])
+def test_a_small_head_beside_a_large_one(extension):
+    model = extend(Net(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(3, 1), b=nn.Linear(3, 3)))
+    value, logits = model(torch.randn(4, 3))
+    with extract(extension()):
+        (1e6 * value.square().sum() + logits.logsumexp(1).sum()).backward()
+    p = logits.detach().softmax(1)
+    assert_close(getattr(model.b.bias, extension.savefield), (p * (1 - p)).sum(0))
+
+
+def test_float16_with_a_mean_over_many_entries(device):
+    model, x = extend(nn.Linear(1, 1)), torch.randn(16, 128**2, 1)
+    with torch.autocast(device, torch.float16):
+        loss = (model(x).float() - x).square().mean()
+    with extract(DiagGGNExact()):
+        loss.backward()
+    assert float(model.bias.diag_ggn_exact) == pytest.approx(2, rel=1e-2)
