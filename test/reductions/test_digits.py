@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from curvext import extend, extract
 from curvext.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, ClippedGrad, DiagGGNExact, DiagHessian
-from test.problems.base import Net
+from test.problems.base import Net, parameter
 from test.support import silent
 
 pytestmark = silent
@@ -57,10 +57,9 @@ def test_a_small_head_beside_a_large_one(extension):
     assert_close(getattr(model.b.bias, extension.savefield), (p * (1 - p)).sum(0))
 
 
-def test_float16_with_a_mean_over_many_entries(device):
-    model, x = extend(nn.Linear(1, 1)), torch.randn(16, 128**2, 1)
-    with torch.autocast(device, torch.float16):
-        loss = (model(x).float() - x).square().mean()
+def test_float16_with_a_mean_over_many_entries():
+    """The cotangents are too small for float16's normal numbers."""
+    model, x = extend(Net(lambda m, x: x.half() + m.bias.half(), bias=parameter(1))), torch.randn(2**16, 4)
     with extract(DiagGGNExact()):
-        loss.backward()
+        (model(x).float() - x).square().mean().backward()
     assert float(model.bias.diag_ggn_exact) == pytest.approx(2, rel=1e-2)
