@@ -5,6 +5,8 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
+from torch.nn import Module
+
 PACKAGE = Path(__file__).parents[1] / "curvext"
 
 # A room imports only from those before it. Rooms that are not named here come last, and may use each other.
@@ -57,12 +59,13 @@ def test_imports_run_one_way():
 
 def test_private_names_of_torch_are_in_one_room():
     """A private attribute is taken for torch's unless code outside that room defines it."""
-    own = {node.name for path, node in every(ast.FunctionDef) if room_of(path) != "_torch"}
+    own = NOT_TORCHS | {node.name for path, node in every(ast.FunctionDef) if room_of(path) != "_torch"}
     for path, node in every(ast.Attribute | ast.Name):
         if isinstance(node.ctx, ast.Store) and room_of(path) != "_torch":
             own.add(node.attr if isinstance(node, ast.Attribute) else node.id)
-    found = [(path, node.attr) for path, node in every(ast.Attribute) if is_private(node.attr)]
-    found = [(path, name) for path, name in found if name not in own | NOT_TORCHS]
+    unknown = [(p, node) for p, node in every(ast.Attribute) if is_private(node.attr) and node.attr not in own]
+    # What `self` inherits is torch's only in a module.
+    found = [(p, node.attr) for p, node in unknown if ast.unparse(node.value) != "self" or hasattr(Module(), node.attr)]
     found += [
         (p, name) for p, name, _ in imports() if name.startswith("torch.") and any(map(is_private, name.split(".")))
     ]

@@ -49,6 +49,8 @@ APART = {
     "Dirichlet": lambda f: Dirichlet(f.exp()).log_prob(torch.randn(N, N).softmax(1)),
     "cosine": lambda f: F.cosine_similarity(f, torch.randn(N, N)),
     "a norm against a row of targets": lambda f: (f.norm(dim=1, keepdim=True) * torch.randn(N, N)).sum(1),
+    "normalized": lambda f: (F.normalize(f) * torch.randn(N, N)).sum(1),
+    "one column against a row of targets": lambda f: (f[:, :1] - torch.randn(N, N)).square().sum(1),
     "multi-class margin": lambda f: F.multi_margin_loss(f, torch.arange(N), p=2, reduction="none"),
     "running products": lambda f: f.cumprod(1).sum(1).exp(),
 }

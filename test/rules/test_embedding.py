@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from curvext import extend, extract
-from curvext.extensions import DiagGGNExact
+from curvext.extensions import BatchGrad, DiagGGNExact
 from test.problems.base import Net
 from test.support import (
     N,
@@ -58,3 +58,11 @@ def test_bags_of_any_size_with_repeated_ids(name):
         with extract(DiagGGNExact()):
             sample_losses(model(*inputs), torch.arange(3)).sum().backward()
         assert_close(results(parameters, "diag_ggn_exact"), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_cotangent_that_is_not_finite_at_padding_is_skipped_as_torch_does(kind):
+    table, ids = extend(kind(5, 3, padding_idx=0)), torch.tensor([[1, 2], [0, 0], [3, 0]])
+    with extract(BatchGrad()):
+        table(ids).square().sum(-1).sqrt().sum().backward()
+    assert_close(table.weight.grad_batch.sum(0), table.weight.grad)

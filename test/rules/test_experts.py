@@ -5,10 +5,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from curvext import extend
 from curvext.extensions import KFLR, BatchDiagGGNExact
 from test import devices
 from test.problems.base import Net, Problem, labels, parameter
-from test.support import silent
+from test.support import assert_statistics_are_right, by_owner, silent
 from test.trial import FIRST_ORDER, Trial
 
 pytestmark = [pytest.mark.no_default_device, silent]
@@ -39,6 +40,7 @@ EXPERTS = {
 }
 ROUTES = {
     "all experts": [[0, 1], [2, 2], [1, 0]],
+    "the first one idle": [[2, 1], [1, 1], [1, 2]],
     "the last one idle": [[0, 1], [1, 1], [1, 0]],
 }
 
@@ -66,3 +68,10 @@ def test_experts_go_by_rule_whatever_the_routing(name):
         reference = trial.reference
         trial.compare(trial.result(BatchDiagGGNExact()), reference.split(reference.ggn_diagonals))
         trial.compare({"block": trial.result(KFLR())["experts"][0]}, {"block": reference.block("experts", reference.H)})
+
+
+@pytest.mark.skipif(devices.chosen.type != "cpu", reason="Only a CPU has grouped_mm in float32.")
+def test_norms_of_wide_experts_when_the_first_is_idle():
+    model = extend(Net(lambda m, x: grouped(x, m.experts, torch.ones(3).long()), experts=parameter(2, 16, 16)))
+    x = torch.randn(3, 16)
+    assert_statistics_are_right(model, lambda: by_owner(model(x / 8)))

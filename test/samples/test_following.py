@@ -50,6 +50,14 @@ BEFORE_THE_GRAPH = {
     "written into a buffer": lambda x, n: written(torch.zeros(N, N, N), (slice(None), slice(2)), x[:, 2:]),
     "standardized over the batch": lambda x, n: (x - x.mean(0)) / x.std(0),
     "mixup": lambda x, n: 0.3 * x + 0.7 * x.roll(1, 0),
+    "CutMix of positions": lambda x, n: written(x.clone(), (slice(None), slice(2)), x.roll(1, 0)[:, :2]),
+    "CutMix of features": lambda x, n: written(x.clone(), (..., slice(1)), x.flip(0)[..., :1]),
+    "joined with another sample": lambda x, n: torch.cat([x[..., :2], x.roll(1, 0)[..., :2]], -1),
+    "one-hot by assignment": lambda x, n: written(torch.zeros(N, N), (rows(), n - 1), 1.0),
+    "a table for each sample": lambda x, n: torch.randn(N, N, N)[range(N), n - 1],
+    "the input as a keyword": lambda x, n: torch.index_select(index=torch.arange(2), dim=1, input=x),
+    "the other as a keyword": lambda x, n: torch.max(x, other=torch.zeros(N, N, N)),
+    "a draw around it": lambda x, n: torch.distributions.Normal(x, 1).sample(),
 }
 
 
@@ -83,7 +91,7 @@ def test_packed_sequences_keep_the_order_of_the_input(readout, packed_by, frozen
         steps, last = m.rnn(x if packed_by == "caller" else pack(x))
         return m.head({"tokens": steps.data, "last": last[0], "padded": pad_packed_sequence(steps, True)[0]}[readout])
 
-    model = extend(Net(body, rnn=nn.GRU(N, N).requires_grad_(not frozen), head=nn.Linear(N, N)))
+    model = extend(Net(body, rnn=nn.GRU(N, N).requires_grad_(not frozen), head=nn.Linear(N, 3)))
     x, owners = torch.randn(N, N, N), pack(rows()[:, None].expand(N, N)).data if readout == "tokens" else None
     assert_grad_batch_is_right(model, by_owner(model(pack(x) if packed_by == "caller" else x), owners))
 
@@ -103,6 +111,11 @@ SHARED = {
     "positions": lambda m, h, shared: h + m.b(shared)[:N],
     "keys": lambda m, h, shared: F.scaled_dot_product_attention(h, m.b(shared), m.b(shared)),
     "normalized prototypes": lambda m, h, shared: h @ F.normalize(m.b(shared)).T,
+    "a softmax": lambda m, h, shared: h @ m.b(shared).softmax(1).T,
+    "attention among prompts": lambda m, h, shared: (
+        h @ F.scaled_dot_product_attention(*[m.b(shared)[None, None]] * 3).mT[0]
+    ),
+    "batch norm in evaluation mode": lambda m, h, shared: h @ m.c(m.b(shared)).T,
 }
 
 
@@ -112,6 +125,66 @@ def test_a_branch_on_data_that_all_samples_share(name, given, count):
     shared, parts = torch.randn(count, N), {"a": nn.Linear(N, N), "b": nn.Linear(N, N), "c": nn.BatchNorm1d(N).eval()}
     model = extend(Net(lambda m, x, shared=shared: SHARED[name](m, m.a(x), shared), **parts))
     assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, N, N), *[shared] * given)))
+
+
+def by_sorted_ids(m, x):
+    """As fused experts with biases do."""
+    ids, order = (h := m.a(x).flatten(0, 1)).argmax(1).sort()
+    return (h[order] + m.table[ids])[order.argsort()].view(x.shape)
+
+
+def by_distinct_ids(m, x):
+    ids, places = x[:, 0, 0].argsort().unique(return_inverse=True)
+    return m.a(m.table[ids])[places] + x
+
+
+def by_sparse_blocks(m, x):
+    return (torch.block_diag(*x).to_sparse_csr() @ m.a(x).flatten(0, 1)).view(x.shape)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("body", [by_sorted_ids, by_distinct_ids, by_sparse_blocks])
+def test_rows_that_move_by_value_inside_the_model(body):
+    model = extend(Net(body, a=nn.Linear(N, N), table=parameter(N, N)))
+    for _ in range(2):
+        assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, N, N))))
+
+
+@pytest.mark.filterwarnings("ignore::curvext.SlowPathWarning")
+def test_a_class_token_read_from_a_row_that_is_otherwise_another_samples():
+    """TimeSformer does this."""
+
+    def body(m, x):
+        h = torch.cat([m.token.expand(2 * N, 1, 3), m.a(x.flatten(0, 1))], 1) + m.positions
+        return torch.cat([h[:N, 0, None], h[:, 1:].reshape(N, -1, 3)], 1)
+
+    model = extend(Net(body, a=nn.Linear(3, 3), token=parameter(3), positions=parameter(6, 3)))
+    assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, 2, 5, 3))))
+
+
+def test_a_permutation_matrix_among_the_arguments():
+    model, order = extend(Net(lambda m, x, matrix: m.a(matrix @ x), a=nn.Linear(3, 2))), torch.tensor([2, 0, 3, 1])
+    assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, 3), torch.eye(N)[order]), order))
+
+
+def test_a_constant_changed_after_the_forward_pass_is_no_evidence():
+    matrix = torch.eye(N).flip(0)
+    loss = extend(Net(lambda m, x: m.a(matrix @ x), a=nn.Linear(3, 2)))(torch.randn(N, 3)).sum()
+    matrix.copy_(torch.eye(N))
+    with pytest.warns(AssumptionWarning), extract(BatchGrad()):
+        loss.backward()
+
+
+class Stepper(nn.Linear):
+    def forward(self, x, steps):
+        return super().forward(x) * steps[:, None]
+
+
+def test_keywords_in_another_order_and_a_number_in_front_do_not_count_the_samples():
+    model, x = extend(Stepper(3, 2)), torch.randn(N, 5, 3)
+    assert_grad_batch_is_right(model, by_owner(model(steps=torch.randn(5), x=x)))
+    model = extend(Net(lambda m, time, x: time * m.a(x), a=nn.Linear(3, 2)))
+    assert_grad_batch_is_right(model, by_owner(model(torch.tensor(0.5), x)))
 
 
 MIXING = {
@@ -134,6 +207,11 @@ def through_numpy(x):
 # Each has the forward pass, the call, and a phrase of the warning.
 ASSUMED = {
     "NumPy": (lambda m, x: m.a(through_numpy(x)), lambda m, x: m(x), "could not be followed"),
+    "a batch in order sorted by value": (
+        lambda m, x: m.a(x.sort(0).values),
+        lambda m, x: m(x.sort(0).values),
+        "could not be followed",
+    ),
     "a part called alone": (None, lambda m, x: m.a(x), "never called"),
     "a list": (lambda m, xs: m.a(xs[0] + xs[1]), lambda m, x: m([x, 2 * x]), "list of tensors"),
     "positions as many as samples": (

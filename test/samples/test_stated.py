@@ -209,6 +209,7 @@ def test_a_block_inside_forward_reaches_accumulate():
     ("arguments", "options", "error", "phrase"),
     [
         (lambda x: ["text"], {}, TypeError, "plain tensor"),
+        (lambda x: [[x, x + 1, x]], {}, ValueError, "two samples"),
         (lambda x: [x.sum()], {}, ValueError, "single number"),
         (lambda x: [x, torch.zeros(3)], {}, TypeError, "integers"),
         (lambda x: [x, torch.arange(4)], {}, ValueError, r"\[4\].*\[3, 4\]"),

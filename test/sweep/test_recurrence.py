@@ -1,6 +1,7 @@
 """Recurrent layers stay fused, and are unrolled only by a pass that extracts."""
 
 import copy
+import warnings
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from curvext import extend
+from curvext import SlowPathWarning, extend
 from curvext._record import recurrent
 from curvext._sweep import recurrence
 from test.problems.base import Net
@@ -50,3 +51,10 @@ def test_a_pass_that_extracts_goes_by_rule(name, use):
     model = extend(Net(lambda m, x: USES[use](m.rnn, m.first(x)), first=nn.Linear(3, 3), rnn=LAYERS[name]()))
     x = torch.randn(4, 4, 3)
     assert_statistics_are_right(model, lambda: by_owner(model(x)))
+
+
+def test_a_checkpoint_that_calls_no_module_finds_the_same_operations_again():
+    rnn, x = LAYERS["bidirectional GRU"](), torch.randn(4, 4, 3)
+    model = extend(Net(lambda m, x: checkpoint(m.rnn.forward, x, use_reentrant=False)[0], rnn=rnn))
+    with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # On a device it stays fused.
+        assert_statistics_are_right(model, lambda: by_owner(model(x)))

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from curvext._torch.checkpoints import Reading, is_recomputing, make_rereadable
+from curvext._torch.checkpoints import Reading, is_checkpointing, is_recomputing, make_rereadable
 
 SELECTIVE = {"context_fn": partial(create_selective_checkpoint_contexts, [torch.ops.aten.exp.default])}
 
@@ -30,3 +30,9 @@ def test_a_node_outside_any_checkpoint_has_no_slots():
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         hooked = torch.randn(3, requires_grad=True).sin()
     assert make_rereadable(hooked.grad_fn) == make_rereadable(hooked.cos().grad_fn) == []
+
+
+def test_a_region_knows_that_it_is_checkpointed():
+    answers = [is_checkpointing()]
+    checkpoint(lambda: answers.append(is_checkpointing()), use_reentrant=False)
+    assert answers == [False, True]

@@ -97,3 +97,10 @@ def test_verify_reports_a_refusal_and_what_has_no_reference():
     assert not refusal
     assert "REFUSED" in str(refusal)
     assert "not compared" in str(verify(mlp(), F.cross_entropy, *batch(), KFRA()))
+
+
+def test_verify_at_a_minimum_and_on_an_empty_batch():
+    model, x = mlp(), batch()[0]
+    assert verify(model, F.mse_loss, x, model(x).detach(), BatchGrad(), DiagGGNExact())
+    with pytest.raises(ValueError, match="empty"):
+        verify(model, F.cross_entropy, *batch(n=0))
