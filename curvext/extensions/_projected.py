@@ -33,6 +33,14 @@ class _Map(NamedTuple):
         down = self.rows if self.left is None else self.left.shape[1]
         return down, self.columns if self.right is None else self.right.shape[1]
 
+    def of(self, matrices: Tensor) -> Tensor:
+        """Project `[n, rows, columns]` to `[n, k]`."""
+        return self.of_halves(_times(matrices, self.right))
+
+    def of_halves(self, halves: Tensor) -> Tensor:
+        """The same, once the right side is projected. All samples go into one product."""
+        return (halves if self.left is None else (halves.mT.contiguous() @ self.left).mT).flatten(1)
+
 
 def _matrix_of(shape: tuple[int, ...]) -> tuple[int, int]:
     """A vector is folded into a square, with zeros at its end."""
@@ -94,8 +102,7 @@ class ProjectedGrad(Extension):
         found = self._map(block.name, tuple(block.parameter.shape), flat)
         padding = found.rows * found.columns - size
         matrices = (F.pad(flat, (0, padding)) if padding else flat).view(len(flat), found.rows, found.columns)
-        projected = _times(matrices, found.right)
-        return (projected if found.left is None else found.left.T @ projected).flatten(1)
+        return found.of(matrices)
 
     def reduce_outers(self, outers: Outers) -> Tensor | None:
         cotangents = outers.cotangents[0]
@@ -104,9 +111,12 @@ class ProjectedGrad(Extension):
         found = self._map(outers.name, tuple(outers.parameter.shape), cotangents)
         (down, across), positions = found.sizes, cotangents.shape[1]
         sides = found.rows * down * (found.left is not None) + found.columns * across * (found.right is not None)
-        if positions * (sides + down * across) > (positions + across) * found.rows * found.columns:
-            return None  # As for a thin adapter, whose gradient is smaller than its projected factors.
         left, right = (outers.inputs, cotangents) if outers.inputs_first else (cotangents, outers.inputs)
+        if positions * (sides + down * across) > (positions + across) * found.rows * found.columns:
+            if min(found.rows, found.columns) >= positions:
+                return None
+            # A thin adapter's gradients are smaller than its factors. With the thin side first, they fold into rows.
+            return found.of(left.mT @ right if found.rows < found.columns else (right.mT @ left).mT)
         return (_times(left, found.left).mT @ _times(right, found.right)).flatten(1)
 
     def reduce_lookups(self, outers: Outers) -> Tensor | None:
@@ -136,5 +146,4 @@ class ProjectedGrad(Extension):
             form.images.flatten(0, 2), filters, None, *options, False, [0] * len(geometry.kernel), 1
         )
         halves = form.maps.flatten(0, 2).flatten(2) @ images.flatten(2).mT
-        halves = halves.unflatten(0, (form.n, -1)).sum(1)
-        return (halves if found.left is None else found.left.T @ halves).flatten(1)
+        return found.of_halves(halves.unflatten(0, form.maps.shape[1:3]).sum(1))

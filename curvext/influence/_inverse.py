@@ -11,18 +11,18 @@ from curvext._datasets.merging import Parameters
 from curvext._datasets.passes import Data
 from curvext._kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
-from curvext.kronecker._rotation import Unit, fits_both, partners
+from curvext.kronecker._rotation import Scope, fits_both, partners
 
 
 class Inverse:
-    """The units that cover the parameters, each with its block on the parameter's device."""
+    """The scopes that cover the parameters, each with its block on the parameter's device."""
 
     def __init__(self, data: Data, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float) -> None:
         require_damping(damping)
         self._lockstep = data.lockstep
         self.parameters, self.damping, self.is_identity = parameters, float(damping), curvature is None
         if curvature is None:
-            self.units = [Unit(name, None, parameter) for name, parameter in parameters.items()]
+            self.scopes = [Scope(name, None, parameter) for name, parameter in parameters.items()]
             return
         if not isinstance(curvature, Mapping):
             raise TypeError(
@@ -30,23 +30,23 @@ class Inverse:
                 f"{type(curvature).__name__}."
             )
         biases = partners(data.model, parameters)
-        units = [
-            self._unit(name, curvature[name], parameters[biases[name]] if name in biases else None)
+        scopes = [
+            self._scope(name, curvature[name], parameters[biases[name]] if name in biases else None)
             for name in parameters
             if name in curvature
         ]
-        joined = {id(unit.bias) for unit in units}
-        self.units = [unit for unit in units if id(unit.weight) not in joined]
+        joined = {id(scope.bias) for scope in scopes}
+        self.scopes = [scope for scope in scopes if id(scope.weight) not in joined]
         if missing := [name for name, p in parameters.items() if name not in curvature and id(p) not in joined]:
             raise ValueError(
                 f"curvature has no block for '{missing[0]}'{f' and {len(missing) - 1} more' * (len(missing) > 1)}. "
                 "Fit it on this model, and pass the same `params` as there."
             )
-        for unit in self.units:
-            with naming(unit.name):
-                self.eigenvalues(unit)
+        for scope in self.scopes:
+            with naming(scope.name):
+                self.eigenvalues(scope)
 
-    def _unit(self, name: str, given: Any, bias: Tensor | None) -> Unit:
+    def _scope(self, name: str, given: Any, bias: Tensor | None) -> Scope:
         weight = self.parameters[name]
         with naming(name):
             block = Kronecker(given) if isinstance(given, list | tuple) else given
@@ -64,7 +64,7 @@ class Inverse:
                     "this model. With join_bias, `params` must hold the bias too."
                 )
         bases = [None if basis is None else basis.to(self.device_of(weight)) for basis in block.bases]
-        return Unit(
+        return Scope(
             name, EigenBlock(bases, block.eigenvalues.to(self.device_of(weight))), weight, bias if is_joined else None
         )
 
@@ -72,16 +72,16 @@ class Inverse:
         """Return where it is worked on. FSDP may store it elsewhere."""
         return self._lockstep.device if self._lockstep else parameter.device
 
-    def eigenvalues(self, unit: Unit) -> Tensor:
+    def eigenvalues(self, scope: Scope) -> Tensor:
         """Return those of K + damping·I, flat."""
-        assert unit.block is not None
-        return unit.block._invertible(self.damping)
+        assert scope.block is not None
+        return scope.block._invertible(self.damping)
 
-    def solve_rotated(self, unit: Unit, rotated: Tensor, factor: float) -> Tensor:
+    def solve_rotated(self, scope: Scope, rotated: Tensor, factor: float) -> Tensor:
         """Turn a stack of Qᵀg into factor · (K + damping·I)⁻¹g, in place."""
-        if unit.block is None:
+        if scope.block is None:
             return rotated.mul_(factor / (1 + self.damping))
-        rows, scales = rotated.view(len(rotated), prod(unit.shape)), factor / self.eigenvalues(unit)
+        rows, scales = rotated.view(len(rotated), prod(scope.shape)), factor / self.eigenvalues(scope)
         for span in spans(len(rows), chunk_size(rows.device) // rows.shape[1]):
-            rows[span] = unit.block._from_eigenbasis(rows[span] * scales)
+            rows[span] = scope.block._from_eigenbasis(rows[span] * scales)
         return rotated

@@ -63,12 +63,12 @@ class Queries(Merger):
         if not samples:
             return None
         chosen = None if len(samples) == run.n else tuple(samples)
-        rotation = Rotation(run, GRADIENT, self._inverse.units, Stack, 1, chosen)
+        rotation = Rotation(run, GRADIENT, self._inverse.scopes, Stack, 1, chosen)
 
         def add(name: str, index: int) -> None:
-            for unit, (rotated,) in rotation.finished(index):
+            for scope, (rotated,) in rotation.finished(index):
                 for parameter, piece in zip(
-                    unit.parameters, unit.split(self._inverse.solve_rotated(unit, rotated, weight))
+                    scope.parameters, scope.split(self._inverse.solve_rotated(scope, rotated, weight))
                 ):
                     self._pieces[parameter].append(piece)
 

@@ -67,12 +67,12 @@ class SelfProducts(_Rows):
 
     def __init__(self, inverse: Inverse, group: Group) -> None:
         super().__init__(Quantity(), inverse.parameters, (), group)
-        self._units, self._factor = inverse.units, 1 / (1 + inverse.damping) if inverse.is_identity else 1
-        self._weights = {id(u.weight): inverse.eigenvalues(u).reciprocal_() for u in inverse.units if u.block}
+        self._scopes, self._factor = inverse.scopes, 1 / (1 + inverse.damping) if inverse.is_identity else 1
+        self._weights = {id(s.weight): inverse.eigenvalues(s).reciprocal_() for s in inverse.scopes if s.block}
 
     def _adder(self, run: Run, weight: float, rows: Tensor) -> Adder:
         request = (_WeightedNorms, self._weights.__getitem__) if self._weights else (Norms,)
-        rotation = Rotation(run, GRADIENT, self._units, *request)
+        rotation = Rotation(run, GRADIENT, self._scopes, *request)
 
         def add(name: str, index: int) -> None:
             for _, norms in rotation.finished(index):

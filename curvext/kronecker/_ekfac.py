@@ -18,7 +18,7 @@ from curvext._reductions.input_factor import MAX_DIM
 from curvext._reductions.statistics import Squares
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC, KroneckerFactors
 from curvext.kronecker._algebra import EigenBlock, Kronecker, naming
-from curvext.kronecker._rotation import Rotation, Unit, fits_both, partners
+from curvext.kronecker._rotation import Rotation, Scope, fits_both, partners
 
 
 def ekfac(
@@ -73,29 +73,29 @@ def ekfac(
     parameters = trainable(batches.model, params)
 
     biases = partners(batches.model, parameters) if join_bias else {}
-    units, inexact = _decomposed(batches, factors_of(join_bias=join_bias), parameters, biases, allow_coupling)
-    covered = {id(parameter) for unit in units for parameter in unit.parameters}
+    scopes, inexact = _decomposed(batches, factors_of(join_bias=join_bias), parameters, biases, allow_coupling)
+    covered = {id(parameter) for scope in scopes for parameter in scope.parameters}
     # Only the pass shows which weights have a side for their bias to join.
     if left := {name: parameter for name, parameter in parameters.items() if id(parameter) not in covered}:
         more, more_inexact = _decomposed(batches, factors_of(), left, {}, allow_coupling)
-        units, inexact = units + more, inexact + more_inexact
+        scopes, inexact = scopes + more, inexact + more_inexact
     if inexact:
         squares = _Eigenvalues(factors_of(), parameters, inexact, batches.group)
         squares.finish(feed_data(batches, [squares], "Eigenvalues", allow_coupling))
-    blocks = {unit.name: unit.block for unit in units}
+    blocks = {scope.name: scope.block for scope in scopes}
     return {name: block for name in parameters if (block := blocks.get(name))}
 
 
 def _decomposed(
     batches: Data, extension: KroneckerFactors, parameters: Parameters, biases: dict[str, str], allow_coupling: bool
-) -> tuple[list[Unit], list[Unit]]:
-    """Make a pass for the factors. Return the units that they fit, and those whose eigenvalues are to be corrected."""
+) -> tuple[list[Scope], list[Scope]]:
+    """Make a pass for the factors. Return the scopes that they fit, and those whose eigenvalues are to be corrected."""
     joined = set(biases.values())
     sums = FactorSum(extension, {name: p for name, p in parameters.items() if name not in joined}, batches.group)
     factors, reached = sums.finish(feed_data(batches, [sums], "Eigenvectors", allow_coupling)), sums.reached
     del sums  # Each factor is freed once it is decomposed.
     _require_finite(factors)
-    units, inexact = [], []
+    scopes, inexact = [], []
     for name in list(factors):
         sizes, weight = [len(factor) for factor in factors[name]], parameters[name]
         bias = (
@@ -105,11 +105,11 @@ def _decomposed(
             continue
         with naming(name):
             block = Kronecker(factors.pop(name))._eigen
-        units.append(Unit(name, block, weight, bias))
+        scopes.append(Scope(name, block, weight, bias))
         if name in reached and len(sizes) > 1:  # A single factor is the block itself.
             _share_bases(block, batches.group)
-            inexact.append(units[-1])
-    return units, inexact
+            inexact.append(scopes[-1])
+    return scopes, inexact
 
 
 def _require_finite(factors: dict[str, list[Tensor]]) -> None:
@@ -131,26 +131,26 @@ def _share_bases(block: EigenBlock, group: Group) -> None:
 
 
 class _Eigenvalues(Merger):
-    """Replaces the eigenvalues of the units' blocks by diag(QᵀGQ) = Σᵥₙ (Qᵀg)², for the source of an extension."""
+    """Replaces the eigenvalues of the scopes' blocks by diag(QᵀGQ) = Σᵥₙ (Qᵀg)², for the source of an extension."""
 
     extension: KroneckerFactors
 
-    def __init__(self, extension: KroneckerFactors, parameters: Parameters, units: list[Unit], group: Group) -> None:
-        covered = {id(parameter) for unit in units for parameter in unit.parameters}
+    def __init__(self, extension: KroneckerFactors, parameters: Parameters, scopes: list[Scope], group: Group) -> None:
+        covered = {id(parameter) for scope in scopes for parameter in scope.parameters}
         super().__init__(extension, {name: p for name, p in parameters.items() if id(p) in covered}, group)
-        self._units, self._degree = units, 2 * extension._degree_of_values
-        self._blocks = {unit.name: unit.block for unit in units if unit.block}
+        self._scopes, self._degree = scopes, 2 * extension._degree_of_values
+        self._blocks = {scope.name: scope.block for scope in scopes if scope.block}
         for block in self._blocks.values():
             block.eigenvalues.zero_()
 
     def request(self, run: Run, weight: float) -> Adder | None:
         if not weight:
             return None
-        rotation = Rotation(run, self.extension._source(run), self._units, Squares)
+        rotation = Rotation(run, self.extension._source(run), self._scopes, Squares)
 
         def add(name: str, index: int) -> None:
-            for unit, squares in rotation.finished(index):
-                total = self._blocks[unit.name].eigenvalues
+            for scope, squares in rotation.finished(index):
+                total = self._blocks[scope.name].eigenvalues
                 total.add_(squares.view(total.shape), alpha=weight**self._degree)
 
         return add

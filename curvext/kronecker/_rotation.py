@@ -23,7 +23,7 @@ from curvext.extensions._kronecker import biases_of
 from curvext.kronecker._algebra import EigenBlock
 
 
-class Unit(NamedTuple):
+class Scope(NamedTuple):
     """What one block acts on: a parameter, or a weight with its bias as one more input. No block is the identity."""
 
     name: str
@@ -65,45 +65,45 @@ def fits_both(sizes: Iterable[int], weight: Tensor, bias: Tensor) -> bool:
 
 
 class Rotation:
-    """A reduction of Qᵀg for each unit, in one run."""
+    """A reduction of Qᵀg for each scope, in one run."""
 
-    def __init__(self, run: Run, source: Source, units: Iterable[Unit], kind: type[Reduction], *options: Any) -> None:
-        by_parameter = {id(parameter): unit for unit in units for parameter in unit.parameters}
-        self._units = [by_parameter[id(parameter)] for parameter in run.parameters]
-        self._request, self._unread = (kind, options), Counter(unit.name for unit in self._units)
+    def __init__(self, run: Run, source: Source, scopes: Iterable[Scope], kind: type[Reduction], *options: Any) -> None:
+        by_parameter = {id(parameter): scope for scope in scopes for parameter in scope.parameters}
+        self._scopes = [by_parameter[id(parameter)] for parameter in run.parameters]
+        self._request, self._unread = (kind, options), Counter(scope.name for scope in self._scopes)
         self._tallies: dict[str, Tally] = {}
         self._waiting: dict[str, tuple[Place, dict[bool, Form]]] = {}  # By whether the form is the bias's.
-        for index, (unit, parameter) in enumerate(zip(self._units, run.parameters)):
-            if parameter is unit.weight:
-                tally = self._tallies[unit.name] = Tally(parameter, run.workshop, index)
-                tally.shape = unit.shape
+        for index, (scope, parameter) in enumerate(zip(self._scopes, run.parameters)):
+            if parameter is scope.weight:
+                tally = self._tallies[scope.name] = Tally(parameter, run.workshop, index)
+                tally.shape = scope.shape
                 tally.need(self._request)
         run.need(source, _Relay, self)
 
     def add(self, index: int, parameter: Tensor, form: Form, place: Place) -> None:
-        unit = self._units[index]
-        if unit.bias is None:
-            self._tallies[unit.name].add(_rotate(form, unit.block), place)
+        scope = self._scopes[index]
+        if scope.bias is None:
+            self._tallies[scope.name].add(_rotate(form, scope.block), place)
             return
-        if unit.name in self._waiting and self._waiting[unit.name][0] != place:
-            self._flush(unit)
-        _, forms = self._waiting.setdefault(unit.name, (place, {}))
-        forms[parameter is unit.bias] = form.settled()
+        if scope.name in self._waiting and self._waiting[scope.name][0] != place:
+            self._flush(scope)
+        _, forms = self._waiting.setdefault(scope.name, (place, {}))
+        forms[parameter is scope.bias] = form.settled()
         if len(forms) == 2:
-            self._flush(unit)
+            self._flush(scope)
 
-    def _flush(self, unit: Unit) -> None:
-        place, forms = self._waiting.pop(unit.name)
-        self._tallies[unit.name].add(_rotate(_join(unit, forms.get(False), forms.get(True)), unit.block), place)
+    def _flush(self, scope: Scope) -> None:
+        place, forms = self._waiting.pop(scope.name)
+        self._tallies[scope.name].add(_rotate(_join(scope, forms.get(False), forms.get(True)), scope.block), place)
 
-    def finished(self, index: int) -> Iterator[tuple[Unit, Tensor]]:
-        """Note that a parameter is final. If it was the last of its unit, yield that with its result."""
-        unit = self._units[index]
-        self._unread[unit.name] -= 1
-        if not self._unread[unit.name]:
-            if unit.name in self._waiting:
-                self._flush(unit)
-            yield unit, self._tallies.pop(unit.name).reductions[self._request].result()
+    def finished(self, index: int) -> Iterator[tuple[Scope, Tensor]]:
+        """Note that a parameter is final. If it was the last of its scope, yield that with its result."""
+        scope = self._scopes[index]
+        self._unread[scope.name] -= 1
+        if not self._unread[scope.name]:
+            if scope.name in self._waiting:
+                self._flush(scope)
+            yield scope, self._tallies.pop(scope.name).reductions[self._request].result()
 
 
 class _Relay(Reduction):
@@ -118,12 +118,12 @@ class _Relay(Reduction):
         return True
 
 
-def _join(unit: Unit, weight: Form | None, bias: Form | None) -> Form:
+def _join(scope: Scope, weight: Form | None, bias: Form | None) -> Form:
     """Return the form of the weight with its bias. None stands for zeros."""
-    axis, like = unit.input_axis, weight or bias
+    axis, like = scope.input_axis, weight or bias
     assert like is not None
-    matrix = tuple(size - (place == axis) for place, size in enumerate(unit.shape))
-    weight = weight and _unfolded(weight, unit.block)
+    matrix = tuple(size - (place == axis) for place, size in enumerate(scope.shape))
+    weight = weight and _unfolded(weight, scope.block)
     if bias and isinstance(weight, Outer) and weight.matrix == matrix and weight.inputs_first == (axis == 0):
         outputs, inputs = weight.outputs, F.pad(weight.inputs, (0, 1), value=1)
         # Unless both have the very same cotangents, the bias's gradient becomes one more position.
@@ -143,7 +143,7 @@ def _join(unit: Unit, weight: Form | None, bias: Form | None) -> Form:
             parts.append(F.pad(values, (axis * matrix[1], 0, (1 - axis) * matrix[0], 0)))
         return parts[0] if len(parts) == 1 else parts[0] + parts[1]
 
-    return Lazy(like, unit.shape, block)
+    return Lazy(like, scope.shape, block)
 
 
 def _rotate(form: Form, block: EigenBlock | None) -> Form:
