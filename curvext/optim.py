@@ -49,6 +49,8 @@ class KFACPreconditioner:
         scaler: The `GradScaler` of a mixed-precision loop. `.grad` is then left scaled, for `scaler.step`, and a step
             that overflows leaves the running factors as they were.
         mask: As for `KFAC`: the name of the model's argument that marks padding. It is for the default `curvature`.
+        factor_damping: Each factor in K is shifted by this fraction of its largest eigenvalue. That keeps steps stable
+            where factors of low rank go stale, as in physics-informed nets. It is an attribute, like `damping`.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class KFACPreconditioner:
         allow_coupling: bool = False,
         scaler: torch.amp.GradScaler | None = None,
         mask: str | None = None,
+        factor_damping: float = 0.0,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"KFACPreconditioner takes the model itself, not a {type(model).__name__}.")
@@ -72,11 +75,10 @@ class KFACPreconditioner:
         if curvature is not None and mask is not None:
             raise ValueError(f"mask is for the default curvature. Pass {type(curvature).__name__}(mask=...) instead.")
         require_scaler(scaler)
-        if not isinstance(decay, int | float) or not 0 <= decay < 1:
-            raise ValueError(f"decay must be at least 0 and less than 1, not {decay!r}.")
         self.damping = _positive("damping", damping)
+        self.factor_damping = _fraction("factor_damping", factor_damping)
         self._kl_clip = None if kl_clip is None else _positive("kl_clip", kl_clip)
-        self._decay, self._update_every = decay, positive_integer("update_every", update_every)
+        self._decay, self._update_every = _fraction("decay", decay), positive_integer("update_every", update_every)
         pairs = any(p.ndim > 1 and p.numel() > _LARGEST_BLOCK for p in model.parameters())
         self._curvature = curvature or KFAC(mask=mask, pairs=pairs)
         self._allow_coupling, self._scaler = allow_coupling, scaler if scaler and scaler.is_enabled() else None
@@ -183,6 +185,7 @@ class KFACPreconditioner:
 
     def _precondition(self, parameters: Parameters, averages: dict[str, blocks.Average], scale: Tensor | None) -> None:
         damping, biases = _positive("damping", self.damping), dict(biases_of(self._model))
+        factor_damping = _fraction("factor_damping", self.factor_damping)
         gradients: dict[Tensor, Tensor] = {}
         for name, parameter in parameters.items():
             if parameter.grad is not None and name in averages:
@@ -194,7 +197,9 @@ class KFACPreconditioner:
             if parameter in gradients and parameter not in steps:
                 bias = biases.get(parameter, parameter)
                 of_bias = None if bias is parameter else gradients.get(bias)
-                steps[parameter], border = blocks.solve(averages[name], gradients[parameter], of_bias, damping)
+                steps[parameter], border = blocks.solve(
+                    averages[name], gradients[parameter], of_bias, damping, factor_damping
+                )
                 if border is not None and of_bias is not None:
                     steps[bias] = border
         factor = scale
@@ -211,6 +216,12 @@ class KFACPreconditioner:
 def _positive(name: str, value: float) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def _fraction(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and less than 1, not {value!r}.")
     return float(value)
 
 

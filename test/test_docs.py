@@ -48,6 +48,8 @@ def test_page_runs(page, namespace, tmp_path):
     assert len(blocks) == len(re.findall(r"^ *```python", text, re.MULTILINE)), "An indented block would not be run."
     if "from_pretrained(" in text:
         require_the_hub()
+    if "from laplace import" in text:
+        pytest.importorskip("laplace")
     for block in blocks:
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # Tracebacks then point into the page.
         exec(compile(lines_above + block[1], page, "exec"), namespace)

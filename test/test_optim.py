@@ -14,7 +14,7 @@ from curvext.extensions import KFAC, KFLR, EmpiricalKFAC, Variance
 from curvext.optim import KFACPreconditioner
 from test.datasets.problems import gradients, mlp, one_batch, plain_gradients, problem
 from test.problems.base import Net
-from test.support import load_stored
+from test.support import damped, load_stored
 from test.trial import dense
 
 STORED_STATE = "preconditioner_state_v1.pt"
@@ -45,6 +45,19 @@ def test_solves_with_the_damped_factors(name, curvature):
     KFACPreconditioner(model, damping=0.03, kl_clip=None, curvature=curvature).backward(loss_fn(model(x), y))
     assert_close(gradients(model), expected)
     assert not any(vars(p) for p in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["images", "tokens"])
+def test_factor_damping_shifts_each_factor(name):
+    model, loss_fn, x, y = problem(name)
+    factors = one_batch(model, loss_fn, x, y, KFLR())["kflr"]
+    for each in factors.values():
+        each[:] = [dense([factor]) for factor in each]
+        each[:] = [damped(factor, 0.1 * torch.linalg.eigvalsh(factor)[-1]) for factor in each]
+    expected = dense_solves(factors, plain_gradients(model, loss_fn, x, y), 0.03)
+    options = {"damping": 0.03, "kl_clip": None, "curvature": KFLR(), "factor_damping": 0.1}
+    KFACPreconditioner(model, **options).backward(loss_fn(model(x), y))
+    assert_close(gradients(model), expected)
 
 
 def test_running_average_and_update_interval():
@@ -309,7 +322,15 @@ def test_a_state_that_does_not_fit_is_refused(change, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"damping": 0}, {"decay": 1}, {"update_every": 0}, {"kl_clip": -1}, {"curvature": Variance()}, {"scaler": 2}],
+    [
+        {"damping": 0},
+        {"decay": 1},
+        {"update_every": 0},
+        {"kl_clip": -1},
+        {"curvature": Variance()},
+        {"scaler": 2},
+        {"factor_damping": -1},
+    ],
     ids=str,
 )
 def test_bad_options_are_named(options):

@@ -2,21 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from curvext.kronecker._algebra import EigenBlock, Kronecker
+from curvext.kronecker._algebra import EigenBlock, _decompose, _outer
+
+Spectrum = tuple[Tensor, Tensor | None]  # Eigenvalues, and eigenvectors unless the factor is a diagonal.
 
 
 class Average(NamedTuple):
-    """A parameter's running factors, and the block that keeps their decomposition."""
+    """A parameter's running factors, and their decompositions."""
 
     factors: list[Tensor]
     updates: int
-    block: EigenBlock | Kronecker
+    spectra: list[Spectrum]
+
+    def block(self, factor_damping: float) -> EigenBlock:
+        """Return the product of the factors, each shifted by this fraction of its largest eigenvalue."""
+        spectra, bases = zip(*self.spectra)
+        if factor_damping:
+            spectra = tuple(values + factor_damping * values.max() for values in spectra)
+        return EigenBlock(bases, _outer(spectra))
 
 
 def all_true(groups: Sequence[Sequence[Tensor]]) -> list[bool]:
@@ -40,27 +48,25 @@ def updated(averages: Mapping[str, Average], latest: Mapping[str, list[Tensor]],
 
 
 def decomposed(running: Mapping[str, tuple[list[Tensor], int]]) -> dict[str, Average]:
-    """Decompose all factors, and check them together. `Kronecker` retries any that fail, or says what is wrong."""
-    attempts = [_attempt(factors) for factors, _ in running.values()]
-    sound = all_true([flags for _, flags in attempts])
-    return {
-        name: Average(factors, updates, block if block and is_sound else Kronecker(factors))
-        for (name, (factors, updates)), (block, _), is_sound in zip(running.items(), attempts, sound)
-    }
+    """Decompose all factors, and check them together. One that fails is tried again with care, or gets an error."""
+    factors = [factor for each, _ in running.values() for factor in each]
+    attempts = [_attempt(factor) for factor in factors]
+    spectra = (
+        spectrum if spectrum and is_sound else _decompose(factor, torch.finfo(torch.float32).eps ** 0.5)
+        for factor, (spectrum, _), is_sound in zip(factors, attempts, all_true([flags for _, flags in attempts]))
+    )
+    return {name: Average(each, updates, [next(spectra) for _ in each]) for name, (each, updates) in running.items()}
 
 
-def _attempt(factors: Sequence[Tensor]) -> tuple[EigenBlock | None, list[Tensor]]:
-    spectra, bases, flags = [], [], []
-    for factor in factors:
-        try:
-            values, basis = (factor, None) if factor.ndim == 1 else torch.linalg.eigh(factor)
-        except torch.linalg.LinAlgError:
-            return None, []
-        norm, eps = values.abs().max(), torch.finfo(factor.dtype).eps
-        flags += [values.min() >= -(eps**0.5) * norm, (values if basis is None else basis).isfinite().all()]
-        spectra.append(torch.where(values > (0 if basis is None else 4 * eps * norm), values, 0))
-        bases.append(basis)
-    return EigenBlock(bases, reduce(lambda product, values: product[..., None] * values, spectra)), flags
+def _attempt(factor: Tensor) -> tuple[Spectrum | None, list[Tensor]]:
+    """Return what `_decompose` would, and its checks as flags on the device."""
+    try:
+        values, basis = (factor, None) if factor.ndim == 1 else torch.linalg.eigh(factor)
+    except torch.linalg.LinAlgError:
+        return None, []
+    norm, eps = values.abs().max(), torch.finfo(factor.dtype).eps
+    flags = [values.min() >= -(eps**0.5) * norm, (values if basis is None else basis).isfinite().all()]
+    return (torch.where(values > (0 if basis is None else 4 * eps * norm), values, 0), basis), flags
 
 
 def fits(factors: Sequence[Tensor], parameter: Tensor) -> bool:
@@ -76,12 +82,15 @@ def bias_axis(factors: Sequence[Tensor], weight: Tensor) -> int | None:
     return {(1, 0): 0, (0, 1): 1}.get((len(factors[0]) - sides[0], len(factors[1]) - sides[1]))
 
 
-def solve(average: Average, gradient: Tensor, of_bias: Tensor | None, damping: float) -> tuple[Tensor, Tensor | None]:
+def solve(
+    average: Average, gradient: Tensor, of_bias: Tensor | None, damping: float, factor_damping: float
+) -> tuple[Tensor, Tensor | None]:
     """Return (K + damping·I)⁻¹g for a weight, and for its bias if they share the block. None counts as zero."""
+    block = average.block(factor_damping)
     if (axis := bias_axis(average.factors, gradient)) is None:
-        return average.block.solve(gradient.flatten(), damping).view(gradient.shape), None
+        return block.solve(gradient.flatten(), damping).view(gradient.shape), None
     matrix = gradient.flatten(1)
     border = matrix.new_zeros(matrix.shape[1 - axis]) if of_bias is None else of_bias
     joined = torch.cat([matrix, border.unsqueeze(axis)], axis)
-    step, border = average.block.solve(joined.flatten(), damping).view(joined.shape).tensor_split([-1], axis)
+    step, border = block.solve(joined.flatten(), damping).view(joined.shape).tensor_split([-1], axis)
     return step.reshape(gradient.shape), border.squeeze(axis)
