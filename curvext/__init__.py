@@ -1,6 +1,7 @@
 """Per-sample gradients and curvature from one backward pass."""
 
-from curvext import extensions
+from curvext import extensions, influence, kronecker
+from curvext._compile.step import compile_step
 from curvext._datasets.accumulate import accumulate
 from curvext._engine.context import backpack, extract
 from curvext._engine.hooks import disable, extend, samples, unextend
@@ -18,11 +19,14 @@ __all__ = [
     "UnsupportedError",
     "accumulate",
     "backpack",
+    "compile_step",
     "disable",
     "explain",
     "extend",
     "extensions",
     "extract",
+    "influence",
+    "kronecker",
     "memory_cleanup",
     "register_rule",
     "samples",

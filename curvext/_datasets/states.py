@@ -31,7 +31,7 @@ class States(Merger):
     def request(self, run: Run, weight: float) -> Adder | None:
         extension = self.extension
         factor = (weight / (self._divisor or 1)) ** extension._degree_of_values if weight else 0.0
-        if extension.degree is None and self._divisor is None and weight not in (0, 1):
+        if extension.degree is None and self._divisor is None and factor not in (0, 1):
             self._is_stale = True
             return None
         read = extension._states(run, factor if extension.degree is None or not factor else 1.0)
@@ -46,7 +46,8 @@ class States(Merger):
         return add
 
     def second_try(self, divisor: float) -> Merger | None:
-        if self.extension.degree is not None or (divisor == 1 and not any(gather(self._is_stale, self.group))):
+        is_final = self.extension.degree is not None or not self.extension._degree_of_values
+        if is_final or (divisor == 1 and not any(gather(self._is_stale, self.group))):
             return None
         return States(self.extension, self.parameters, self.group, divisor)
 

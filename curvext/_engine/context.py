@@ -115,17 +115,19 @@ class extract(Interceptor):  # noqa: N801
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
-        return _execute(graph, call, lambda _: self._extensions, self._allow_coupling, self._hook, self._debug)
+        return execute(graph, call, lambda _: self._extensions, self._allow_coupling, self._hook, self._debug)
 
 
-def _execute(
+def execute(
     graph: ModelGraph,
     call: BackwardCall,
     make: Callable[[Run], Sequence[Quantity]],
-    allow_coupling: bool,
+    allow_coupling: bool = False,
     hook: Hook | None = None,
     debug: bool = False,
+    stores: bool = True,
 ) -> Any:
+    """Plan and run one pass, and return what the call does."""
     run = None
     try:
         with graph.locating():
@@ -135,7 +137,7 @@ def _execute(
                     print(describe(graph, plan))
                 run = (ShardedRun if graph.lockstep else Run)(graph, plan, call, hook, allow_coupling)
                 run.prepare(make(run))
-            return run.finish(stores=call.wants_gradients)
+            return run.finish(stores)
     finally:
         if run is not None:
             run.close()
@@ -156,7 +158,7 @@ def compute(
             audit(graph)
             return False
         call = BackwardCall([output], default_cotangents([output], [cotangent]), wants_gradients=False)
-        _execute(graph, call, make, allow_coupling)
+        execute(graph, call, make, allow_coupling, stores=False)
     return True
 
 

@@ -25,7 +25,7 @@ from curvext._torch.checkpoints import is_recomputing
 from curvext._torch.modes import leave_mode, push_mode, unintercepted
 from curvext._torch.modules import Loss
 from curvext._torch.nodes import next_sequence_number
-from curvext._torch.state import is_transforming
+from curvext._torch.state import is_transforming, without_compiler
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -154,7 +154,7 @@ def extended(model: nn.Module) -> Iterator[None]:
     for part in plain:
         vars(part)[MARK] = Extended(part if part is model else None, 0, _add_hooks(part))
     try:
-        with _Switch(disabled=False):
+        with _Switch(disabled=False), without_compiler():
             yield
     finally:
         for part in plain:

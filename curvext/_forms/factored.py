@@ -12,6 +12,7 @@ from curvext._forms.base import Form
 from curvext._forms.sides import Side
 from curvext._kernels.matmul import matmul
 from curvext._kernels.memory import Scratch, chunk_size, library_chunk_size, spans
+from curvext._torch.state import is_tracing
 
 _WORK_PER_THREAD = 2**19  # Multiplications from which one sample's product is worth a call of its own.
 
@@ -53,7 +54,8 @@ class MatrixProduct(Factored):
     def goes_one_by_one(self) -> bool:
         """One sample's gradients stay in a CPU's cache until they are reduced, where those of many would not."""
         work = self.positions * prod(self.shape) * (1 if self.inputs_first else self.columns)
-        return self.device.type == "cpu" and self.positions > 1 and work >= _WORK_PER_THREAD * torch.get_num_threads()
+        is_large = self.positions > 1 and work >= _WORK_PER_THREAD * torch.get_num_threads()
+        return is_large and self.device.type == "cpu" and not is_tracing()
 
     def blocks(self, scratch: Scratch) -> Iterator[tuple[slice, slice, Tensor]]:
         return self._by_sample(scratch) if self.goes_one_by_one() else super().blocks(scratch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curvext._kernels.memory import allocate, chunk_size, output, spans
-from curvext._torch.state import is_recording
+from curvext._torch.state import is_recording, is_tracing
 from curvext._torch.tensors import onednn_is_enabled, onednn_linear
 
 _HAS_ONEDNN_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -23,7 +23,7 @@ def _onednn_takes(tensor: Tensor) -> bool:
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     is_large = left.numel() * right.shape[1] >= _LEAST_WORK
-    return is_large and _onednn_takes(left) and _onednn_takes(right) and not is_recording()
+    return is_large and _onednn_takes(left) and _onednn_takes(right) and not is_recording() and not is_tracing()
 
 
 def outruns_autograd(operand: Tensor, work: int) -> bool:

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from curvext._torch.state import is_recording
+from curvext._torch.state import is_recording, is_tracing
 
 # Elements of one chunk of work. A CPU wants them in its cache; an accelerator wants few, large launches.
 _CHUNK = {"cpu": 2**21}
@@ -25,7 +25,8 @@ _GROUP_FILES = {
 
 
 def chunk_size(device: torch.device) -> int:
-    return _CHUNK.get(device.type, _ACCELERATOR_CHUNK)
+    size = _CHUNK.get(device.type, _ACCELERATOR_CHUNK)
+    return 4 * size if device.type == "cpu" and is_tracing() else size  # Each chunk lengthens the graph.
 
 
 def library_chunk_size(device: torch.device) -> int:
@@ -54,7 +55,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return uninitialised memory, like `torch.empty` but quicker to touch for the first time."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE:
+    if device.type != "cpu" or size < _HUGE_PAGE or is_tracing():
         return torch.empty(shape, dtype=dtype, device=device)
     raw = np.empty(size + _HUGE_PAGE, np.uint8)
     start = -raw.ctypes.data % _HUGE_PAGE
@@ -68,7 +69,7 @@ def clone(tensor: Tensor) -> Tensor:
 
 def output(shape: Sequence[int], like: Tensor) -> Tensor | None:
     """Return a value for `out=`: none if torch's own allocation is as good, or while autograd records."""
-    if prod(shape) * like.itemsize < _HUGE_PAGE or not like.is_cpu or is_recording():
+    if prod(shape) * like.itemsize < _HUGE_PAGE or not like.is_cpu or is_recording() or is_tracing():
         return None
     return allocate(shape, like.dtype, like.device)
 
@@ -114,7 +115,7 @@ class Scratch:
 
     def take(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor | None:
         """Return a value for `out=`: none while autograd records, since it may keep the tensor."""
-        if (size := prod(shape)) < _WORTH_A_BUFFER or torch.is_grad_enabled():
+        if (size := prod(shape)) < _WORTH_A_BUFFER or torch.is_grad_enabled() or is_tracing():
             return None
         key = name, like.dtype, like.device
         if key not in self._buffers or len(self._buffers[key]) < size:

@@ -70,6 +70,11 @@ class ModelGraph(Graph):
         position |= {whole: position[id(own)] for whole, own in self._sharded.items() if id(own) in position}
         self._indices = {number: position.get(id(variable)) for number, variable in self._variables.items()}
 
+    @property
+    def variables(self) -> list[Tensor]:
+        """Every tensor that a backward pass would give a `.grad`."""
+        return list(self._variables.values())
+
     def stored(self, parameter: Tensor) -> Tensor:
         """Return the parameter that takes the results. While it is gathered, a sharded one is replaced by another."""
         return self._sharded.get(id(parameter), parameter)

@@ -69,11 +69,14 @@ class Reducer(Protocol):
 def called(extension: object, method: str, name: str, *arguments: Any) -> Any:
     """Call a method of an extension, and name it in any error."""
     try:
-        return getattr(extension, method)(*arguments)
+        value = getattr(extension, method)(*arguments)
     except (MemoryError, torch.OutOfMemoryError, UnsupportedError):
         raise
     except Exception as error:
         raise RuntimeError(f"{type(extension).__name__}.{method} failed for {name}: {error!r}") from error
+    if value is None and method == "merge":
+        raise TypeError(f"{type(extension).__name__}.merge returned None for {name}. Return the merged state.")
+    return value
 
 
 def joined(pieces: list) -> Any:

@@ -11,6 +11,7 @@ from curvext._samples.rows import OwnedRows, Rows
 from curvext._sweep.ops import LiveOp, Shape
 from curvext._torch import kinds
 from curvext._torch.nodes import signed
+from curvext._torch.state import refuse_tracing
 
 
 @rule("embedding", [kinds.EMBEDDING], row_axes=all_but_last, factored=True)
@@ -47,6 +48,7 @@ _SUM, _MEAN, _MAX = range(3)
 @rule("bag", [kinds.EMBEDDING_BAG], (0,), row_axes=lambda op, slot: None if op.options["scale_grad_by_freq"] else (0,))
 def bag(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
     """Each id of a bag is a position. Bags are padded to the longest."""
+    refuse_tracing("the lengths of the bags may change from step to step")
     flat, offsets, mode = op.saved("indices").long(), op.saved("offsets").long(), op.options["mode"]
     ends = F.pad(offsets, (0, 1), value=len(flat))[1 : op.shape[0] + 1]
     lengths = ends - offsets[: op.shape[0]]

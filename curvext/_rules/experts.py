@@ -10,10 +10,12 @@ from curvext._samples.rows import OwnedRows
 from curvext._sweep.ops import LiveOp
 from curvext._sweep.transposes import groups_rows
 from curvext._torch import kinds
+from curvext._torch.state import refuse_tracing
 
 
 @rule("experts", [kinds.GROUPED_MM], (1,), row_axes=lambda op, slot: (0,) if groups_rows(op) else None)
 def experts(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
+    refuse_tracing("the rows that each expert gets change from step to step")
     ends, inputs = op.saved("offs").tolist(), op.saved("self")
     parts = {}
     for expert, (start, end) in enumerate(zip([0, *ends], ends)):

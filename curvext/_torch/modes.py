@@ -23,6 +23,10 @@ class OperatorMode(TorchDispatchMode):
         return False  # Else the first call would import the whole compiler.
 
 
+class TracingMode(OperatorMode):
+    """Writes the operators down, to be run again on other values."""
+
+
 def pop_operator_mode() -> None:
     torch._C._pop_torch_dispatch_stack(None)
 

@@ -1,10 +1,15 @@
 """Switches of this thread."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from curvext._torch.modes import TracingMode
+
+untraced = _disable_current_modes
 without_autocast = torch._C._DisableAutocast  # On all devices at once.
 is_transforming = torch._C._are_functorch_transforms_active  # Under `vmap`, `grad` and their kin.
 
@@ -19,9 +24,26 @@ def has_dual_tensors() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+class Untraceable(Exception):
+    """A graph cannot stand for the step. The message completes "since ..."."""
+
+
 def is_tracing() -> bool:
-    """Tell whether `make_fx` is writing down the operations."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Tell whether the operators are being written down, for a compiler that will choose buffers and kernels."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and any(isinstance(torch._C._get_dispatch_stack_at(i), TracingMode) for i in range(depth))
+
+
+def refuse_tracing(cause: str) -> None:
+    if is_tracing():
+        raise Untraceable(cause)
+
+
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Have modules that the user compiled run as they were written."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
 
 
 def is_inside_function() -> bool:

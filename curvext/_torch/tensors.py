@@ -2,9 +2,25 @@
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 
-__all__ = ["keystr", "tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = [
+    "keystr",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_flatten",
+    "tree_unflatten",
+]
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
