@@ -32,7 +32,7 @@ class Snapshot:
             self._visit(holder, 0)
         del self._seen
         self._copies = [container.copy() for container in self._containers]
-        self._tables, self._keys = zip(*self._places) if self._places else ((), ())
+        self._tables, self._keys = [table for table, _ in self._places], [key for _, key in self._places]
         self._objects, self._facts = self._current(), list(map(_facts, self.tensors))
 
     def _current(self) -> list:

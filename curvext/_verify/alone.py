@@ -183,8 +183,8 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 def _weights(own: Tensor, whole: Tensor, tolerance: float) -> list[float]:
     """Return c with Σ cₙ ∇ℓₙ = ∇L: all equal, as for a sum or a mean, or else the only ones that fit."""
     total, counts = own.sum(0), own.any(1)
-    if not counts.any():
-        raise NotAlone("all gradients are zero, which leaves each sample's weight in the loss unknown")
+    if not whole.any() or total.norm() <= tolerance / 10 * own.abs().sum(0).norm():
+        raise NotAlone("the gradient is zero, which leaves each sample's weight in the loss unknown")
     options = [(total @ whole / (total @ total)).expand(len(own))]
     if 2 * counts.sum() <= own.shape[1] and torch.linalg.matrix_rank(own[counts], rtol=tolerance) == counts.sum():
         options.append(

@@ -99,7 +99,7 @@ def test_a_language_model_with_padding():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False))
-    pair = Pair(model, lambda output, _: output.loss, ext.ClippedGrad(0.01), ext.KFAC(mask="attention_mask"))
+    pair = Pair(model, lambda output, _: output.loss, ext.ClippedGrad(0.01), ext.EmpiricalKFAC(mask="attention_mask"))
     for lengths in ([5, 3, 2], [2, 5, 4], [5, 5, 5], [5, 5, 5], [1, 2, 3]):
         ids, mask = torch.randint(9, (3, 5)), (torch.arange(5) < torch.tensor(lengths)[:, None]).long()
         pair.agrees({"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}, None)
@@ -161,7 +161,7 @@ UNTRACEABLE = {
     "from Python or NumPy": lambda self, h, x: h * (random.random() < 2),
     "changes a buffer": lambda self, h, x: h * self.count.add_(1),
     "changes an attribute": count_in_python,
-    "integers from a tensor": lambda self, h, x: h * int(100 * x[0, 0]),
+    "integers from a tensor": lambda self, h, x: h * int((100 * x[0, 0]).long()),
 }
 
 

@@ -7,12 +7,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
-from curvext import AssumptionWarning, explain, extend, extract, samples
+from curvext import AssumptionWarning, SlowPathWarning, explain, extend, extract, samples
 from curvext.extensions import BatchGrad
 from test.problems.base import Net, parameter
 from test.support import assert_grad_batch_is_right, assert_refused, by_owner, refused, silent
 
-pytestmark = [pytest.mark.usefixtures("float64"), silent]
+pytestmark = [pytest.mark.usefixtures("float64"), silent, pytest.mark.filterwarnings("ignore:Sparse CSR")]
 
 N = 4  # Every axis has this size, so no shape gives the samples away.
 LENGTHS = [2, 4, 1, 3]
@@ -142,7 +142,6 @@ def by_sparse_blocks(m, x):
     return (torch.block_diag(*x).to_sparse_csr() @ m.a(x).flatten(0, 1)).view(x.shape)
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("body", [by_sorted_ids, by_distinct_ids, by_sparse_blocks])
 def test_rows_that_move_by_value_inside_the_model(body):
     model = extend(Net(body, a=nn.Linear(N, N), table=parameter(N, N)))
@@ -150,7 +149,6 @@ def test_rows_that_move_by_value_inside_the_model(body):
         assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, N, N))))
 
 
-@pytest.mark.filterwarnings("ignore::curvext.SlowPathWarning")
 def test_a_class_token_read_from_a_row_that_is_otherwise_another_samples():
     """TimeSformer does this."""
 
@@ -159,7 +157,8 @@ def test_a_class_token_read_from_a_row_that_is_otherwise_another_samples():
         return torch.cat([h[:N, 0, None], h[:, 1:].reshape(N, -1, 3)], 1)
 
     model = extend(Net(body, a=nn.Linear(3, 3), token=parameter(3), positions=parameter(6, 3)))
-    assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, 2, 5, 3))))
+    with pytest.warns(SlowPathWarning, match="positions"):
+        assert_grad_batch_is_right(model, by_owner(model(torch.randn(N, 2, 5, 3))))
 
 
 def test_a_permutation_matrix_among_the_arguments():

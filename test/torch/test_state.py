@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+from curvext._compile.tracer import Tracer
 from curvext._torch import modes, modules, state, tensors
 from test.support import assert_nothing_is_left_active
 
@@ -66,6 +66,14 @@ def inside_function(function):
     return type("Calls", (torch.autograd.Function,), methods).apply
 
 
+def traced(function):
+    def call(x):
+        with Tracer([x]):
+            return function(x)
+
+    return call
+
+
 def with_dual_tensors(function):
     def call(x):
         with forward_ad.dual_level():
@@ -79,7 +87,7 @@ def with_dual_tensors(function):
     [
         (state.is_transforming, torch.vmap),
         (state.is_recording, torch.vmap),
-        (state.is_tracing, make_fx),
+        (state.is_tracing, traced),
         (state.is_inside_function, inside_function),
         (state.has_dual_tensors, with_dual_tensors),
     ],
