@@ -39,28 +39,37 @@ plugins:
 
 nav:
   - Start: index.md
-  - One backward pass:
+  - Get per-sample quantities:
       - Extensions: extensions.md
-      - What is supported: support.md
-      - Writing a rule: rules.md
-      - Moving from BackPACK: backpack.md
-  - Beyond one pass:
+      - Saying what a sample is: samples.md
       - Whole data sets: datasets.md
-      - Several processes: distributed.md
-      - Operators and spectra: operators.md
-      - Kronecker algebra: kronecker.md
+      - "Example: a text classifier": examples/text.md
+      - Moving from BackPACK: backpack.md
+  - Train privately:
+      - Private training: privacy.md
+      - "Example: a classifier": examples/privacy.md
+      - "Example: LoRA": examples/private_lora.md
+  - Find influential data:
+      - Influence scores: influence.md
+      - "Example: flipped labels": examples/influence.md
+  - Use curvature:
       - K-FAC optimizer: optimizer.md
-      - Checking derivatives: checks.md
-  - Examples:
-      - Flipped labels: examples/influence.md
-      - A pretrained text classifier: examples/text.md
-      - Private training: examples/privacy.md
-      - Laplace approximation: examples/laplace.md
-      - Hessian spectrum: examples/spectrum.md
-      - Physics-informed net: examples/pinn.md
-      - Variational Monte Carlo: examples/vmc.md
-  - Reference:
-      - API: api.md
+      - Kronecker algebra: kronecker.md
+      - Operators and spectra: operators.md
+      - "Example: Laplace approximation": examples/laplace.md
+      - "Example: Hessian spectrum": examples/spectrum.md
+      - "Example: physics-informed net": examples/pinn.md
+      - "Example: variational Monte Carlo": examples/vmc.md
+  - Go faster and larger:
+      - Compiled steps: compile.md
+      - Several processes: distributed.md
       - Benchmarks: benchmarks.md
+  - Check a model:
+      - What is supported: support.md
+      - Checking results and derivatives: checks.md
+  - Extend curvext:
+      - Your own extension: custom.md
+      - Writing a rule: rules.md
       - How the engine works: engine.md
       - Contributing: contributing.md
+  - API: api.md
