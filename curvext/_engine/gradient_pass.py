@@ -12,11 +12,12 @@ from torch.autograd.graph import GradientEdge
 from curvext._engine.publisher import Publisher
 from curvext._engine.supply import Supply, can_supply
 from curvext._forms.base import Form
+from curvext._plan.bundles import bundlers
 from curvext._plan.collector import Collector
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
 from curvext._reductions.statistics import add_with_total
-from curvext._reductions.tally import Place, Tally
+from curvext._reductions.tally import Place, Tally, add_bundle
 from curvext._sweep.calls import Cotangents, with_all_gradients
 from curvext._sweep.ops import LiveOp, Op
 from curvext._sweep.recurrence import unrolled
@@ -73,22 +74,30 @@ class GradientPass:
         self._totals: dict[int, Tensor] = {}  # For the slots of a recurrent layer.
         self._handles: list = []
 
-    def execute(self) -> Any:
+    def execute(self, may_hold: bool) -> Any:
         graph, call = self.graph, self.call
         if not self.tallies or not self.plan.uses:
             with graph.shielded(rehearsal=False):
                 return call(call.inputs) if call.wants_gradients else None
         collector, reading = Collector(graph, self.plan, 1, self._finish), Reading()
+        bundled = (
+            bundlers(graph, self.plan, self.tallies, self._finish_bundle) if may_hold and not call.create_graph else {}
+        )
         try:
             for op in self.plan.uses:
-                self._handles.append(graph[op].node.register_prehook(partial(self._before, op, collector)))
+                hook = partial(bundled[op].arrive, op) if op in bundled else partial(self._before, op, collector)
+                self._handles.append(
+                    (graph.nodes[op.number] if op in bundled else graph[op].node).register_prehook(hook)
+                )
             for live in graph.checkpointed():
                 self._handles.append(live.node.register_hook(partial(_release, reading, live.checkpointed)))
             # A form may wait for others while a later node writes over the tensors that it holds.
             with reading, graph.shielded(rehearsal=False):
                 # Asking for the layers themselves runs them, but none of their weight gradients.
                 return call(
-                    call.inputs if call.wants_gradients else [GradientEdge(graph[op].node, 0) for op in self.plan.uses]
+                    call.inputs
+                    if call.wants_gradients
+                    else [graph.for_autograd(op.outputs[0]) for op in self.plan.uses]
                 )
         finally:
             for handle in self._handles:
@@ -119,6 +128,11 @@ class GradientPass:
         ]
         op.node.answer = {slot: totals.pop(slot) if slot in totals else layer.pulled(slot)[0] for slot in slots}
         del op.unrolled  # type: ignore[attr-defined]
+
+    def _finish_bundle(self, indices: list[int], form: Form) -> None:
+        form = form if self._unscale is None else form.scaled(self._unscale)
+        add_bundle([self.tallies[index] for index in indices], form, _FIRST)
+        self.publisher.ready += indices
 
     def _finish(self, index: int, form: Form | None) -> None:
         if form is not None:

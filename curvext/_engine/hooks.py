@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from curvext._engine.results import remove_all_results
@@ -23,7 +24,7 @@ from curvext._record.recorder import Recorder
 from curvext._rules.user import tap
 from curvext._torch.checkpoints import is_recomputing
 from curvext._torch.modes import leave_mode, push_mode, unintercepted
-from curvext._torch.modules import Loss
+from curvext._torch.modules import Loss, modules_of, parameters_in
 from curvext._torch.nodes import next_sequence_number
 from curvext._torch.state import is_transforming, without_compiler
 
@@ -186,7 +187,12 @@ def _is_disabled(mark: Extended) -> bool:
 
 
 def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
-    if _steps_aside() or _is_disabled(mark := module.__dict__[MARK]):
+    if is_dynamo_compiling() or is_transforming():
+        return
+    mark, recorder = module.__dict__[MARK], _state.recorder
+    if recorder and not (_state.switches[-1] or mark.was_disabled) and recorder.passes(module, mark):
+        return
+    if _steps_aside() or _is_disabled(mark):
         return
     recorder = _running()
     if recorder is None or not recorder.open:
@@ -200,32 +206,34 @@ def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
 
 
 def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> Any:
-    if _steps_aside():
+    if is_dynamo_compiling() or is_transforming():
         return None
     recorder = _state.recorder
-    if isinstance(module, Loss) and not _state.switches[-1]:
+    if isinstance(module, Loss) and not _state.switches[-1] and not _steps_aside():
         _note_loss((args, kwargs), output)
     if recorder is None or not recorder.open or recorder.open[-1][0] is not module:
         return None
     start = recorder.leave(module.__dict__[MARK])
     output = tap(module, args, output, start)
     recorder.call.spans.append((start, next_sequence_number(), weakref.ref(module)))
-    if not recorder.open:
-        with unintercepted() if recorder.is_block else _closing(recorder):
-            if _is_custom_loss(module, output):
-                _note_loss((args, kwargs), output)
-            else:
-                recorder.note_outputs(output)
+    if not recorder.open and recorder.is_block:
+        with unintercepted():
+            _note_result(recorder, module, (args, kwargs), output)
+    elif not recorder.open:
+        leave_mode(recorder)
+        try:
+            _note_result(recorder, module, (args, kwargs), output)
+        finally:
+            recorder.tracker.close()
+            _state.recorder = recorder.outer
     return output
 
 
-@contextmanager
-def _closing(recorder: Recorder) -> Iterator[None]:
-    leave_mode(recorder)
-    try:
-        yield
-    finally:
-        _close(recorder)
+def _note_result(recorder: Recorder, root: nn.Module, arguments: tuple, output: Any) -> None:
+    if _is_custom_loss(root, output):
+        _note_loss(arguments, output)
+    else:
+        recorder.note_outputs(output)
 
 
 def _is_custom_loss(module: nn.Module, output: Any) -> bool:
@@ -233,7 +241,7 @@ def _is_custom_loss(module: nn.Module, output: Any) -> bool:
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    return bool(parameters_in(modules_of([module])))
 
 
 def _note_loss(arguments: tuple, output: Any) -> None:

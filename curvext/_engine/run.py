@@ -11,7 +11,7 @@ import torch
 
 from curvext._curvature.objective import Objective
 from curvext._curvature.output_layer import output_layer
-from curvext._curvature.sources import GRADIENT, ExactRoot, Source
+from curvext._curvature.sources import GRADIENT, ExactRoot, SampledRoot, Source
 from curvext._engine.budget import ALWAYS_FITS, owning_up, require_memory
 from curvext._engine.gradient_pass import BackwardCall, GradientPass
 from curvext._engine.publisher import Hook, Publisher
@@ -19,14 +19,15 @@ from curvext._engine.quantity import Quantity, Reader
 from curvext._engine.results import remove_results
 from curvext._errors import SlowPathWarning, warn
 from curvext._forms.base import Form
+from curvext._plan.bundles import bundlers
 from curvext._plan.collector import Collector
 from curvext._plan.explanation import warn_of_assumptions
 from curvext._plan.model_graph import ModelGraph
 from curvext._plan.plan import Plan
-from curvext._reductions.tally import Place, Reduction, Tally, Workshop
+from curvext._reductions.tally import Place, Reduction, Tally, Workshop, add_bundle
 from curvext._sweep.parameter_set import ParameterSet
 from curvext._sweep.sweep import sweep
-from curvext._torch.checkpoints import Reading
+from curvext._torch.checkpoints import Reading, make_rereadable
 from curvext._torch.state import without_autocast
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Run:
 
     @cached_property
     def is_checkpointed(self) -> bool:
-        return any(self.graph[op].checkpointed for op in self.plan.uses)
+        return any(make_rereadable(self.graph.nodes[op.number]) for op in self.plan.uses if not op.ignores_values)
 
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
         """Ask for a reduction of a source's forms, for every parameter."""
@@ -119,10 +120,13 @@ class Run:
         """Without `stores`, results are read, which is all that some quantities need, but left on no parameter."""
         if stores:
             for parameter in self.graph.all_parameters:
-                remove_results(parameter, self._readers)
+                if parameter.__dict__:
+                    remove_results(parameter, self._readers)
         publisher = Publisher(self.graph, self._readers, self.hook, self._waits_for_all, self._release, stores)
         with owning_up():
-            returned = GradientPass(self.graph, self.plan, self.call, self._unswept(), publisher).execute()
+            returned = GradientPass(self.graph, self.plan, self.call, self._unswept(), publisher).execute(
+                self._may_hold
+            )
             with torch.set_grad_enabled(self.call.create_graph), without_autocast():
                 self.workshop.settle()
                 publisher.finish()
@@ -146,8 +150,12 @@ class Run:
     def _sweep_all(self) -> None:
         for source in [source for source in self._tallies if source != GRADIENT]:
             self._sweep(source)
-        # Holding forms to the end would undo what a hook or a checkpoint saves.
-        self.workshop.may_wait = self.hook is None and not self.is_checkpointed
+        self.workshop.may_wait = self._may_hold
+
+    @property
+    def _may_hold(self) -> bool:
+        """Holding tensors to the end would undo what a hook, a checkpoint or sharding saves."""
+        return self.hook is None and not self.is_checkpointed and not self.graph.lockstep
 
     def _sweep(self, source: Source) -> None:
         tallies, scale = self._tallies[source], self.call.scale
@@ -161,10 +169,16 @@ class Run:
                 if form is not None:
                     self._take(source, index, form if lift is None else form.scaled(lift.reciprocal()), place, first)
 
+            def finish_bundle(indices: list[int], form: Form, place: Place = place) -> None:
+                unlifted = form if lift is None else form.scaled(lift.reciprocal())
+                add_bundle([tallies[index] for index in indices], unlifted, place)
+
             if lift is not None:
                 columns = {edge: column * lift.to(column.device) for edge, column in columns.items()}
             collector = Collector(self.graph, self.plan, len(next(iter(columns.values()))), finish)
             collector.skipped = done
+            if source.has_one_column or source == SampledRoot(1):
+                collector.bundlers = bundlers(self.graph, self.plan, tallies, finish_bundle) if self._may_hold else {}
             sweep(self.graph, self.plan.steps, columns, collector.visit)
         self._supply_inputs(tallies)
 

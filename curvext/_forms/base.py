@@ -60,6 +60,9 @@ class Form:
             for samples in even_spans(self.n, most // (columns.stop - columns.start)):
                 yield columns, samples, self.block(columns, samples, scratch)
 
+    def is_whole(self, columns: slice, samples: slice) -> bool:
+        return columns == slice(0, self.columns) and samples == slice(0, self.n)
+
     def dense(self) -> Tensor:
         return self.block(slice(0, self.columns), slice(0, self.n), Scratch())
 
@@ -146,8 +149,7 @@ class Dense(Form):
         self.values = at_least_float32(values)
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        is_whole = columns == slice(0, self.columns) and samples == slice(0, self.n)
-        block = self.values if is_whole else self.values[columns, samples]
+        block = self.values if self.is_whole(columns, samples) else self.values[columns, samples]
         return block if block.shape[2:] == self.shape else block.reshape(*block.shape[:2], *self.shape)
 
     def scaled(self, factor: Tensor) -> Form:

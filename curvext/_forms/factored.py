@@ -47,7 +47,7 @@ class MatrixProduct(Factored):
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         left, right = self.operands(columns, samples, scratch)
-        leading = max(len(left), len(right)), left.shape[1]
+        leading = max(left.shape[0], right.shape[0]), left.shape[1]
         out = scratch.take("block", (*leading, *left.shape[2:-1], right.shape[-1]), left)
         return (torch.mul if self.positions == 1 else torch.matmul)(left, right, out=out).view(*leading, *self.shape)
 

@@ -22,8 +22,9 @@ class Outer(MatrixProduct):
         if self.outputs.dtype != self.inputs.dtype:
             self.outputs, self.inputs = self.outputs.double(), self.inputs.double()
         self.counts, self.inputs_first, self.positions = counts, inputs_first, inputs.shape[1]
-        self.matrix = tuple(side.shape[-1] for side in self.ordered(outputs, inputs))
-        super().__init__(len(outputs), len(inputs), self.matrix, outputs.device)
+        (columns, n, _, width), features = outputs.shape, inputs.shape[2]
+        self.matrix = (features, width) if inputs_first else (width, features)
+        super().__init__(columns, n, self.matrix, outputs.device)
 
     def ordered(self, outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return (inputs, outputs) if self.inputs_first else (outputs, inputs)
@@ -57,7 +58,10 @@ class Outer(MatrixProduct):
         return self.like(self.outputs[:, chosen], self.inputs[chosen])
 
     def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
-        left, right = self.ordered(self.outputs[columns, samples], self.inputs[None, samples])
+        if self.is_whole(columns, samples):
+            left, right = self.ordered(self.outputs, self.inputs[None])
+        else:
+            left, right = self.ordered(self.outputs[columns, samples], self.inputs[None, samples])
         return left.mT, right
 
     def write(self, out: Tensor) -> bool:

@@ -34,6 +34,8 @@ def outruns_autograd(operand: Tensor, work: int) -> bool:
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Return `left @ right`. `out` is memory that it may use."""
     shape = left.shape[0], right.shape[1]
+    if out is None and shape[0] * shape[1] * left.shape[1] < _LEAST_WORK:
+        return left.mm(right)
     if not suits_onednn(left, right):
         return torch.mm(left, right, out=output(shape, left) if out is None else out)
     # oneDNN copies a transposed left operand and allocates its result, so a large product goes in pieces.

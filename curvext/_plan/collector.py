@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from curvext._forms.base import Form
 from curvext._forms.joined import join
+from curvext._plan.bundles import Bundler
 from curvext._plan.plan import Plan, Use
 from curvext._rules.general import masked, through_shared
 from curvext._sweep.graph import Graph
@@ -19,12 +20,18 @@ class Collector:
     def __init__(self, graph: Graph, plan: Plan, columns: int, finish: Callable[[int, Form | None], None]) -> None:
         self.graph, self.plan, self.columns, self.finish = graph, plan, columns, finish
         self.skipped: Collection[int] = ()  # Parameters with a sole use that want nothing.
+        self.bundlers: dict[Op, Bundler] = {}  # They stand in for `finish`.
         self._awaited = dict(plan.arrivals)
         self._arrived: dict[Edge, list[Form]] = defaultdict(list)
         self._need_nodes: list[Edge] = []
 
     def visit(self, op: Op, cotangents: Cotangents) -> None:
-        for use in self.plan.uses.get(op, ()):
+        if (uses := self.plan.uses.get(op)) is None:
+            return
+        if bundler := self.bundlers.get(op):
+            bundler.arrive(op, [None if cotangents[0] is None else cotangents[0][0]])
+            return
+        for use in uses:
             shortcut = self.plan.shortcuts.get((op, use.slot))
             if shortcut and shortcut[0] in self.skipped:
                 continue
@@ -39,7 +46,7 @@ class Collector:
 
     def _form(self, use: Use, cotangents: Cotangents) -> Form | None:
         op = self.graph[use.op]
-        if all(cotangent is None for cotangent in cotangents):
+        if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
             if not use.edge.op.reach & self.plan.reused:
                 return None
             # The uses of one parameter are joined into the same structure in every sweep.

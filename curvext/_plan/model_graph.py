@@ -18,7 +18,7 @@ from curvext._sweep.parameter_set import ParameterSet
 from curvext._sweep.second_order import NoSecondDerivative
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
-from curvext._torch.modules import parameters_of
+from curvext._torch.modules import modules_of, parameters_in
 from curvext._torch.nodes import Leaf, sequence_number
 
 _INPUT_SLOT = {kinds.MM: 0, kinds.ADDMM: 1, kinds.CONVOLUTION: 0, kinds.LINEAR: 0}
@@ -60,10 +60,11 @@ class ModelGraph(Graph):
                 self.notes += [(number, content) for content in node.metadata[NOTES]]
         self.calls: list[Call] = list({c.call: None for _, c in self.notes if not isinstance(c, Scored)})
         self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
-        self.lockstep = Lockstep.of(self.models)
+        self.lockstep = Lockstep.of(self.models, modules := modules_of(self.models))
         self._sharded = self.lockstep.sharded if self.lockstep else {}
-        found = (p for model in self.models for p in parameters_of(model))
-        self.all_parameters = list({id(p): p for p in (map(self.stored, found) if self.lockstep else found)}.values())
+        self.all_parameters: list = parameters_in(modules)
+        if self.lockstep:
+            self.all_parameters = list({id(p): p for p in map(self.stored, self.all_parameters)}.values())
         chosen = None if wanted is None else {id(self.stored(tensor)) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
         position = {id(p): i for i, p in enumerate(self.parameters)}
@@ -119,7 +120,7 @@ class ModelGraph(Graph):
         ]
         shapes = [trace.shape for call in self.calls if call.n == 1 for trace in call.inputs]
         notes = [(number, outline(content)) for number, content in self.notes]
-        parts = self.outlines, self.starts, notes, calls, shapes, self._indices.values(), [len(self.parameters)]
+        parts = self.outline, self.starts, notes, calls, shapes, self._indices.values(), [len(self.parameters)]
         return tuple(map(tuple, parts))
 
     def is_whole(self, call: Call) -> bool:

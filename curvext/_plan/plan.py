@@ -1,11 +1,11 @@
 """How each parameter gets its per-sample gradients: the uses that it has in the graph, and a rule for each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from curvext._errors import InputError, UnsupportedError
 from curvext._kernels.cache import bytes_in
@@ -32,6 +32,7 @@ from curvext._sweep.transposes import TRANSPOSES
 from curvext._torch import kinds
 from curvext._torch.checkpoints import Reading
 
+T = TypeVar("T")
 _ALLOW_COUPLING = "or pass allow_coupling=True to extract() to get each sample's share of the gradient at each layer"
 
 
@@ -95,6 +96,7 @@ class Plan:
     tapped: dict[Op, ParameterSet]
     doubts: list[Doubt]
     loss_may_mix: bool
+    _derived: dict[Callable, Any] = field(default_factory=dict)
 
     @property
     def n(self) -> int:
@@ -107,6 +109,12 @@ class Plan:
                 f"{' and '.join(map(str, self.sizes))} samples. Join them into one batch for a single call, or run a "
                 "backward pass for each."
             )
+
+    def derived(self, make: Callable[["Plan"], T]) -> T:
+        """Return `make(plan)`, which is worked out once."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
 
     def all_uses(self) -> Iterator[Use]:
         return (use for uses in self.uses.values() for use in uses)

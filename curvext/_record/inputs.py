@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,22 +20,32 @@ from curvext._samples.tape import Input, Rank
 Holder = Tensor | PackedSequence
 
 
-def _holders_in(value: Any) -> Iterator[Holder]:
-    if isinstance(value, Tensor | PackedSequence):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _holders_in(item)
-    elif isinstance(value, Mapping):
-        yield from _holders_in(list(value.values()))
-    elif isinstance(value, Distribution):
-        yield from _holders_in(vars(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _holders_in([getattr(value, entry.name, None) for entry in dataclasses.fields(value)])
+_HOLDERS, _SEQUENCES, _PLAIN = (Tensor, PackedSequence), (list, tuple), (type(None), int, float, str)
+
+
+def _holders_in(value: Any, found: list | None = None) -> list[Holder]:
+    found = [] if found is None else found
+    if isinstance(value, _HOLDERS):
+        found.append(value)
+        return found
+    for item in value if isinstance(value, _SEQUENCES) else _contents(value):
+        if type(item) is Tensor:
+            found.append(item)
+        elif not isinstance(item, _PLAIN):
+            _holders_in(item, found)
+    return found
+
+
+def _contents(value: Any) -> Iterable:
+    if type(value) is dict or isinstance(value, Mapping):
+        return value.values()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, entry.name, None) for entry in dataclasses.fields(value)]
+    return vars(value).values() if isinstance(value, Distribution) else ()
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [_data_of(holder) for holder in _holders_in(value)]
+    return [holder if isinstance(holder, Tensor) else holder.data for holder in _holders_in(value)]
 
 
 def _data_of(holder: Holder) -> Tensor:
@@ -73,7 +83,7 @@ def _seed(tracker: Tracker, holder: Holder, rank: Rank, batch_dim: int) -> None:
 
 def _in_order(module: nn.Module, args: tuple, kwargs: dict, batch_dim: int) -> list[Holder]:
     """Return the tensors among the arguments, first the one that counts the samples. A single number cannot."""
-    holders = list(_holders_in((args, kwargs)))
+    holders = _holders_in((args, kwargs))
     if len(holders) > 1 and not args and len({_length(holder, batch_dim) for holder in holders}) > 1:
         leading = kwargs.get(next(iter(inspect.signature(module.forward).parameters), None))  # Keys come in any order.
         if isinstance(leading, Tensor) and _length(leading, batch_dim) != 1:
@@ -108,7 +118,7 @@ def _lists_like_tensors(value: Any, first: Tensor) -> bool:
 
 def stated_layouts(inputs: Any, owners: Any, count: int | None) -> tuple[int, list[tuple[Tensor, Callable]], bool]:
     """Check the arguments of `samples`. Return N, each tensor with its layout, and whether the samples are rows."""
-    holders = list(_holders_in(inputs))
+    holders = _holders_in(inputs)
     if not holders or any(_data_of(holder).is_nested for holder in holders):
         raise TypeError(f"samples takes a plain tensor, or a list or mapping of them, not {type(inputs).__name__}.")
     if count is not None and (isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0):

@@ -14,6 +14,7 @@ class Extended:
 
     Attributes:
         is_quiet: For training and for evaluation: whether no call so far has given the recorder anything to do.
+        caller: The `id` of the module that called it last.
         was_disabled: Whether its latest call was under `disable`. A checkpoint's recomputation must do as that did.
     """
 
@@ -23,7 +24,7 @@ class Extended:
         self.model = None if model is None else weakref.ref(model)
         self.batch_dim, self.handles = batch_dim, handles
         self.is_quiet: dict[bool, bool] = {}
-        self.was_disabled = False
+        self.was_disabled, self.caller = False, 0
         if model is not None:
             _models.add(self)
 

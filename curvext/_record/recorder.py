@@ -40,7 +40,7 @@ class Recorder(Interceptor):
         self.outer, self.is_recomputation, self.is_block = outer, is_recomputation, is_block
         self.call = Call()
         self.tracker = Tracker(self.call)
-        self.open: list[tuple[nn.Module, FrameType, int, int]] = []
+        self.open: list[tuple[nn.Module, FrameType | None, int, int]] = []
         self._events = self._rests_at = 0  # The depth of the module in which it rests, from 1.
         self._given: list = []
 
@@ -48,7 +48,7 @@ class Recorder(Interceptor):
         """Hooks do not hear of a KeyboardInterrupt, so ask the stack."""
         while self.open:
             frame: FrameType | None = sys._getframe(2)
-            wanted = self.open[-1][1]
+            wanted = self.open[-1][1] or next(entry[1] for entry in reversed(self.open) if entry[1])
             while frame is not None and frame is not wanted:
                 frame = frame.f_back
             if frame is not None:
@@ -59,6 +59,7 @@ class Recorder(Interceptor):
         return self.is_block
 
     def enter(self, module: nn.Module, mark: Extended, args: tuple, kwargs: dict, frame: FrameType) -> None:
+        mark.caller = id(self.open[-1][0]) if self.open else 0
         if not self.open:
             self.call.roots.append(weakref.ref(module))
             was_on = pop_if_on_top(self)
@@ -67,16 +68,23 @@ class Recorder(Interceptor):
             if was_on or not self.is_block:
                 push_mode(self)
         elif not self._rests_at and mark.is_quiet.get(module.training):
-            traced = self.tracker.traced
-            if traced.keys().isdisjoint(map(id, tensors_in((args, kwargs)))) and pop_if_on_top(self):
+            traced, given = self.tracker.traced, tensors_in((args, kwargs) if kwargs else args)
+            if traced.keys().isdisjoint(map(id, given)) and pop_if_on_top(self):
                 self._rests_at = len(self.open) + 1
         self.open.append((module, frame, next_sequence_number(), -1 if self._rests_at else self._events))
 
+    def passes(self, module: nn.Module, mark: Extended) -> bool:
+        """While resting, only note when a module began, if the open one has called it before. Most go this way."""
+        if self._rests_at and mark.caller == id(self.open[-1][0]):
+            self.open.append((module, None, next_sequence_number(), -1))
+            return True
+        return False
+
     def leave(self, mark: Extended) -> int:
         """Return the first sequence number of the module that has ended."""
-        if self._rests_at == len(self.open):
-            self.wake()
         module, _, start, events = self.open.pop()
+        if self._rests_at > len(self.open):
+            self.wake()
         if events >= 0:
             mark.is_quiet[module.training] = events == self._events and mark.is_quiet.get(module.training, True)
         return start

@@ -1,11 +1,13 @@
 """Sums of per-sample gradients, each with a weight that depends on its norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from curvext._forms.base import Dense, Form
+from curvext._kernels.cache import on_device
 from curvext._kernels.memory import allocate
 from curvext._reductions.tally import Place, Reduction, Tally
 
@@ -16,8 +18,15 @@ class Kept(Reduction):
     They are held as factors or as they are, whichever is smaller.
     """
 
-    takes_one_column = True
+    takes_one_column = takes_bundles = True
     form: Form | None = None
+    _bundle: tuple[Tensor, list[int], dict[int, Tensor]] | None = None  # Gradients, their parameters, and the sums.
+
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        bundle: tuple = gradients().flatten(2), [member.index for member in members], {}
+        for member in members:
+            member._bundle = bundle
 
     def shortcut(self, form: Form, place: Place) -> bool:
         is_held = isinstance(form, Dense) or (not form.calls_nodes and form.held < form.n * form.size)
@@ -35,9 +44,18 @@ class Kept(Reduction):
         return self
 
     def weighted_total(self, weights: Tensor, drops_zeros: bool = False) -> Tensor:
-        """Return Σₙ wₙ gₙ, and let go of the form."""
+        """Return Σₙ wₙ gₙ, and let go of the form. The weights are `[N]`, or a row for each parameter."""
         if self.form is not None:
-            self.value, self.form = weighted_total(self.form, weights, drops_zeros, self), None
+            own = weights if weights.ndim == 1 else weights[self.index]
+            self.value, self.form = weighted_total(self.form, own, drops_zeros, self), None
+        elif self._bundle is not None:
+            gradients, indices, totals = self._bundle
+            if not totals:
+                weights = weights if weights.ndim == 1 else weights[on_device(indices, weights.device)]
+                weights = weights.to(gradients)[..., None]
+                sums = weights.mT @ (gradients.where(weights != 0, 0) if drops_zeros else gradients)
+                totals.update(zip(indices, sums.view(-1, *self.shape).unbind()))
+            self.value, self._bundle = totals[self.index], None
         return super().result()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -24,6 +24,7 @@ _CAPPED = (
     "A Kronecker factor longer than max_dim is kept as its diagonal, for {}. Raise max_dim to get the whole matrix."
 )
 _HUGE_BLOCK = 2**26  # Bytes.
+_WIDEST_IN_A_BUNDLE = 512
 
 
 def factored_parts(form: Form) -> Sequence[Factored] | None:
@@ -98,6 +99,26 @@ class Factors(Reduction):
         else:
             self._add_block(form, place)
         return True
+
+    @property
+    def takes_bundles(self) -> bool:  # type: ignore[override]
+        recipe = self.setting.recipe
+        is_plain = recipe.approx == "expand" and recipe.mask is None and self.index not in self.setting.with_bias
+        return is_plain and max(self.widths) <= min(self.max_dim, _WIDEST_IN_A_BUNDLE)
+
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        def moments(side: Tensor) -> Tensor:
+            rows = side.reshape(len(members), -1, side.shape[-1])
+            return rows.mT @ rows
+
+        for member, b in zip(members, moments(form.outputs if isinstance(form, Outer) else gradients()).unbind()):
+            member.b = member.b or Moment(b.shape[0])
+            member.b.add(b, place.sign)
+        if isinstance(form, Outer) and members[0].a is None:
+            count = float(form.counts.sum() // len(members))
+            for member, a in zip(members, moments(form.inputs).div_(max(count, 1)).unbind()):
+                member.a, member.inputs_first = InputFactor(a, count), form.inputs_first
 
     def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
         parts = factored_parts(diagonal)

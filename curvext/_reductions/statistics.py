@@ -1,10 +1,10 @@
 """Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from math import prod
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +61,7 @@ def add_with_total(tally: Tally, form: Form) -> Tensor | None:
 class Norms(Reduction):
     """‖gₙ‖²."""
 
-    takes_one_column = True
+    takes_one_column = takes_bundles = True
 
     def __init__(self, tally: Tally) -> None:
         super().__init__(tally)
@@ -74,6 +74,11 @@ class Norms(Reduction):
             self.workshop.redo_if((_MOST_CANCELLATION * self.value < scale).any(), partial(self._by_blocks, form))
         return self.value is not None
 
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        for member, norms in zip(members, squared_lengths(gradients().flatten(2)).unbind()):
+            member.value = norms
+
     def _by_blocks(self, form: Form) -> None:
         self.value = None
         self.workshop.cancelling.add(self.index)
@@ -81,8 +86,8 @@ class Norms(Reduction):
 
     def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
         rows = block.reshape(samples.stop - samples.start, -1 if block.numel() else 0)
-        norms = rows[0].dot(rows[0]) if len(rows) == 1 < self.n else squared_lengths(rows)
-        if len(rows) == self.n:
+        norms = rows[0].dot(rows[0]) if rows.shape[0] == 1 < self.n else squared_lengths(rows)
+        if rows.shape[0] == self.n:
             self.value = norms
         else:
             self.value = self.zeros(self.n) if self.value is None else self.value
@@ -156,7 +161,12 @@ class _SumOverColumns(Reduction):
 class Squares(_SumOverColumns):
     """Σᵥₙ g²."""
 
-    is_sum = True
+    is_sum = takes_bundles = True
+
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        for member, squares in zip(members, gradients().square().sum(1).unbind()):
+            member.accumulate(squares, place.sign)
 
     def evaluate(self, squared: Form) -> Tensor:
         total = squared.total()
@@ -207,8 +217,15 @@ class Stack(Reduction):
     def __init__(self, tally: Tally, columns: int, samples: Sequence[int] | None, by_sample: bool = False) -> None:
         super().__init__(tally)
         self.by_sample = by_sample
-        self.samples, self.written = samples, np.zeros(columns, bool)
+        self.samples = samples
+        self.missing: Collection[int] = range(columns)
         self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
+        self.takes_bundles = columns == 1 and samples is None and not by_sample
+
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        for member, own in zip(members, gradients().to(members[0].dtype).contiguous()[:, None].unbind()):
+            member.value, member.missing = own, ()
 
     def _claim(self, start: int, stop: int) -> Tensor:
         if self.value is None:
@@ -217,7 +234,10 @@ class Stack(Reduction):
                 (samples, columns, *shape) if self.by_sample else self.result_shape, self.dtype, self.device
             )
             self.value = stored.transpose(0, 1) if self.by_sample else stored
-        self.written[start:stop] = True
+        if stop - start == self.result_shape[0]:
+            self.missing = ()
+            return self.value
+        self.missing = set(self.missing).difference(range(start, stop))
         return self.value[start:stop]
 
     def shortcut(self, form: Form, place: Place) -> bool:
@@ -236,8 +256,8 @@ class Stack(Reduction):
         self._claim(place.offset + columns.start, place.offset + columns.stop)[:, samples] = block
 
     def result(self) -> Tensor:
-        if self.value is not None and not self.written.all():
-            self.value.index_fill_(0, on_device(np.flatnonzero(~self.written), self.device), 0)
+        if self.value is not None and self.missing:
+            self.value.index_fill_(0, on_device(sorted(self.missing), self.device), 0)
         return super().result() if self.value is None else self.value
 
 

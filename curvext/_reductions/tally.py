@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -85,6 +86,13 @@ class Tally:
             self.add(*self.deferred.pop())
 
 
+def add_bundle(tallies: Sequence[Tally], form: Form, place: Place) -> None:
+    """Add a form of one column that has the samples of each tally in turn."""
+    gradients = cache(lambda: form.dense().reshape(len(tallies), form.n // len(tallies), *form.shape))
+    for request, first in tallies[0].reductions.items():
+        first.absorb_bundle([tally.reductions[request] for tally in tallies], form, gradients, place)
+
+
 def stream(form: Form, place: Place, reductions: Sequence["Reduction"], scratch: Scratch) -> None:
     for columns, samples, block in form.blocks(scratch):
         for reduction in reductions:
@@ -100,6 +108,7 @@ class Reduction:
     lacks_inputs = False  # True while even a form of zeros would change its result.
     rides_along = False  # True if it is cheaper from blocks, when those are produced anyway.
     knows_softmax = False  # True if it has `absorb_softmax`.
+    takes_bundles = False  # True if it has `absorb_bundle`.
     is_sum = False  # True if it is a sum over samples in the parameter's shape, which can be sharded.
     value: Tensor | None = None
 
@@ -135,6 +144,11 @@ class Reduction:
             diagonal: The layer's form, with the diagonal of each row's Hessian as the cotangent.
             summed: Gives the sum of the rows' Hessians.
         """
+        raise NotImplementedError
+
+    @classmethod
+    def absorb_bundle(cls, members: Sequence[Any], form: Form, gradients: Callable[[], Tensor], place: Place) -> None:
+        """Serve the reductions of L parameters from their joint form, or from its gradients `[L, N, *shape]`."""
         raise NotImplementedError
 
     def after(self, form: Form) -> None:

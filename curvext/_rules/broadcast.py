@@ -19,9 +19,15 @@ def _broadcast_axes(op: Op, slot: int) -> Shape:
     return tuple(axis for axis, size in enumerate(_padded(op, slot)) if size == 1)
 
 
-@rule("broadcast", kinds.POINTWISE, row_axes=_broadcast_axes)
+def _other_factor(op: Op, slot: int) -> tuple[str, ...] | None:
+    if op.kind == kinds.MUL and (other := op.inputs[1 - slot]) and other.shape == op.shape:
+        return ("self" if slot else "other",)
+    return () if op.kind in (kinds.ADD, kinds.ADDMM) else None
+
+
+@rule("broadcast", kinds.POINTWISE, row_axes=_broadcast_axes, reads_by_row=_other_factor)
 @rule("bias", [kinds.BADDBMM], (0,), row_axes=_broadcast_axes)
-@rule("bias", [kinds.ADDMM], (0,), row_axes=_broadcast_axes, is_linear_layer=True)
+@rule("bias", [kinds.ADDMM], (0,), row_axes=_broadcast_axes, reads_by_row=_other_factor, is_linear_layer=True)
 def pointwise(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     (unsummed,) = pull_unsummed(op, [cotangent], [slot])
     assert unsummed is not None and unsummed.shape == cotangent.shape

@@ -28,8 +28,15 @@ def _sides(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> tuple[Tensor
     return rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
 
 
-@rule("linear", [kinds.MM], row_axes=_row_axis, factored=True, is_linear_layer=True)
-@rule("linear", [kinds.ADDMM], (1, 2), row_axes=_row_axis, factored=True, is_linear_layer=True)
+def _left_operand(op: Op, slot: int) -> tuple[str] | None:
+    return (matrix_operands(op)[0][slot - 1],) if _is_on_the_right(op, slot) else None
+
+
+_LAYER = {"row_axes": _row_axis, "reads_by_row": _left_operand, "factored": True, "is_linear_layer": True}
+
+
+@rule("linear", [kinds.MM], (0, 1), **_LAYER)
+@rule("linear", [kinds.ADDMM], (1, 2), **_LAYER)
 def weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     outputs, inputs = _sides(op, slot, cotangent, rows)
     return Outer(outputs, inputs, rows.counts, inputs_first=_is_on_the_right(op, slot))

@@ -1,5 +1,6 @@
 """The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
 
+from collections.abc import Callable
 from math import prod
 
 import torch
@@ -20,6 +21,10 @@ def _before_normalized(op: Op, slot: int) -> Shape:
     return tuple(range(len(op.shape) - len(op.options["normalized_shape"])))
 
 
+def _reading(*names: str) -> Callable[[Op, int], tuple[str, ...]]:
+    return lambda op, slot: names
+
+
 def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> Tensor:
     """Return (x − mean) / deviation from the statistics that the node saved, which broadcast to x."""
     x = at_least_float32(x)
@@ -32,18 +37,24 @@ def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> 
     return centred * (variance + (inverse_deviation**-2 - variance).detach()).rsqrt()
 
 
-@rule("bias", [kinds.LAYER_NORM], (2,), row_axes=_before_normalized)
+@rule("bias", [kinds.LAYER_NORM], (2,), row_axes=_before_normalized, reads_by_row=_reading())
 @rule("bias", [kinds.GROUP_NORM, *kinds.BATCH_NORM], (2,), row_axes=all_but_channels)
 def shift(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     return Dense(rows.summed(cotangent))
 
 
-@rule("layer norm", [kinds.LAYER_NORM], (1,), row_axes=_before_normalized)
+@rule(
+    "layer norm",
+    [kinds.LAYER_NORM],
+    (1,),
+    row_axes=_before_normalized,
+    reads_by_row=_reading("input", "result1", "result2"),
+)
 def layer_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     return Dense(rows.summed(cotangent * _standardized(op.saved("input"), op.saved("result1"), op.saved("result2"))))
 
 
-@rule("RMS norm", [kinds.RMS_NORM], (1,), row_axes=_before_normalized)
+@rule("RMS norm", [kinds.RMS_NORM], (1,), row_axes=_before_normalized, reads_by_row=_reading("input", "result1"))
 def fused_rms_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     scale = op.saved("result1").reshape([size if axis in rows.axes else 1 for axis, size in enumerate(op.shape)])
     return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))

@@ -16,13 +16,15 @@ class Rule:
     """How the cotangent of an operation becomes the per-sample gradients of one of its slots.
 
     Attributes:
-    name: What `explain` calls it.
-    form: `(operation, slot, cotangents [V, *output], rows)` to the form of that slot.
-    row_axes: The axes of the output over which the slot is reused, or None where the rule does not hold.
-        It applies if samples differ along these axes only.
-    view: The shape in which `row_axes` and `form` see the output.
-    factored: Whether the form is an outer product, and so worth keeping when all samples share the rows.
-    is_linear_layer: Whether its forms give the ordinary gradient too, without a call to the node.
+        name: What `explain` calls it.
+        form: `(operation, slot, cotangents [V, *output], rows)` to the form of that slot.
+        row_axes: The axes of the output over which the slot is reused, or None where the rule does not hold.
+            It applies if samples differ along these axes only.
+        view: The shape in which `row_axes` and `form` see the output.
+        factored: Whether the form is an outer product, and so worth keeping when all samples share the rows.
+        is_linear_layer: Whether its forms give the ordinary gradient too, without a call to the node.
+        reads_by_row: The saved tensors that `form` reads, if all share their first axis with the output. Like
+            operations can then be joined along it.
         reads_node: Whether `row_axes` looks at more than shapes and options, so that each pass must ask again.
         reads_all_outputs: Whether `form` takes a list with the cotangents of each output.
     """
@@ -33,6 +35,7 @@ class Rule:
     view: Callable[[Op], Shape] = attrgetter("shape")
     factored: bool = False
     is_linear_layer: bool = False
+    reads_by_row: Callable[[Op, int], tuple[str, ...] | None] = lambda op, slot: None
     reads_node: bool = False
     reads_all_outputs: bool = False
 

@@ -3,6 +3,7 @@
 from math import prod
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from curvext._kernels.cache import bytes_in, on_device, remembered
@@ -54,7 +55,7 @@ class OwnedRows(Rows):
 
     def __init__(self, n: int, shape: Shape, axes: Shape, owners: Owners) -> None:
         super().__init__(n, shape, axes)
-        self._owners = owners
+        self.owners = owners
         self._after_sum: OwnedRows | None = None
         self._order, self._counts = _order(owners, tuple(shape[axis] for axis in axes), axes, n)
         self._order_is_plain = axes == (0,) and isinstance(self._order, tuple) and self._order[0] == 1
@@ -66,12 +67,18 @@ class OwnedRows(Rows):
 
     def between(self, start: int, end: int) -> "OwnedRows":
         """For rows along the first axis: return a run of them."""
-        ids = np.broadcast_to(self._owners.ids.ravel(), self.size)[start:end]
+        ids = np.broadcast_to(self.owners.ids.ravel(), self.size)[start:end]
         return OwnedRows(self.n, (end - start,), (0,), Owners(ids))
+
+    def repeated(self, copies: int, shape: Shape) -> "OwnedRows":
+        """Return the rows of several such tensors, joined along the first axis, each with samples of its own."""
+        ids = np.broadcast_to(self.owners.ids, (shape[0], *self.owners.ids.shape[1:]))
+        ids = np.concatenate([np.where(ids == NOBODY, NOBODY, ids + copy * self.n) for copy in range(copies)])
+        return OwnedRows(copies * self.n, (len(ids), *shape[1:]), self.axes, Owners(ids))
 
     def totals(self, numbers: np.ndarray) -> np.ndarray:
         """For rows along the first axis: add up a number of each by sample."""
-        ids = np.broadcast_to(self._owners.ids.ravel(), self.size)
+        ids = np.broadcast_to(self.owners.ids.ravel(), self.size)
         return np.bincount(ids + 1, numbers, self.n + 1)[1:].astype(int)
 
     def summed(self, tensor: Tensor) -> Tensor:
@@ -80,14 +87,14 @@ class OwnedRows(Rows):
         tensor = at_least_float32(tensor)
         if self._order_is_plain and self._order[1] == 1:
             return tensor
-        if within := [1 + axis for axis in self.axes if axis not in self._owners.axes and tensor.shape[1 + axis] != 1]:
+        if within := [1 + axis for axis in self.axes if axis not in self.owners.axes and tensor.shape[1 + axis] != 1]:
             tensor = tensor.sum(within, keepdim=True)
         sorted_rows = self._narrowed(tuple(tensor.shape[1:])).cotangents(tensor)
         return sorted_rows.squeeze(2) if sorted_rows.shape[2] == 1 else sorted_rows.sum(2)
 
     def _narrowed(self, shape: Shape) -> "OwnedRows":
         if self._after_sum is None:
-            self._after_sum = OwnedRows(self.n, shape, self.axes, self._owners)
+            self._after_sum = OwnedRows(self.n, shape, self.axes, self.owners)
         return self._after_sum
 
     def inputs(self, tensor: Tensor) -> Tensor:
@@ -100,7 +107,7 @@ class OwnedRows(Rows):
         if isinstance(self._order, tuple):
             outer, inner = self._order
             if outer == 1:
-                return flat.unsqueeze(axis + 1) if inner == 1 else flat.unflatten(axis, (self.n, inner))
+                return flat.unsqueeze(axis + 1) if inner == 1 else torch.unflatten(flat, axis, (self.n, inner))
             return flat.unflatten(axis, (outer, self.n, inner)).transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
         index = on_device(self._order, flat.device)
         rows = flat.index_select(axis, index.flatten().clamp(min=0)).unflatten(axis, index.shape)

@@ -36,7 +36,10 @@ def call_node(op: LiveOp, cotangents: Cotangents) -> Cotangents:
     if op.is_foreign or op.in_python:
         return _call_foreign(op, cotangents)
     # The operation inside an in-place node hides its saved tensors, so they cannot be made to last.
-    with Reading() if op.kind == kinds.IN_PLACE_ON_VIEW else nullcontext():
+    if op.kind == kinds.IN_PLACE_ON_VIEW:
+        with Reading():
+            gradients = op.node(*cotangents)
+    else:
         gradients = op.node(*cotangents)
     return gradients if isinstance(gradients, tuple) else (gradients,)
 

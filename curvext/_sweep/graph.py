@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 from curvext._errors import UnsupportedError
 from curvext._sweep.ops import Edge, LiveOp, Op
 from curvext._torch.functions import shielded
-from curvext._torch.nodes import Node, output_device, start_of, walk
+from curvext._torch.nodes import Node, links_of, start_of, walk
 
 _NESTED = (
     "A gradient flows through a nested tensor, whose rows cannot be followed. Pad the batch and mask it, or pass "
@@ -36,7 +36,7 @@ class Graph:
         starts = [start_of(root) for root in self._keep_alive]
         self.numbers: dict[Node, int] = dict(base.numbers) if base else {}
         try:
-            added, self.outlines = walk((start.node for start in starts), self.numbers)
+            added, self.outline = walk((start.node for start in starts), self.numbers)
         except RuntimeError as error:  # A nested tensor has no shape.
             raise UnsupportedError(_NESTED) from error
         self.nodes: list[Node] = base.nodes + added if base else added
@@ -76,20 +76,20 @@ class Graph:
 
     def _describe(self) -> Description:
         known = dict(self._base.description.by_number) if self._base else {}
-        first, finished = len(known), []
+        finished = []
         stack = [(number, False) for number, _ in self.starts]
         while stack:
             number, has_inputs = stack.pop()
             if number in known:
                 continue
-            links = (outline := self.outlines[number - first])[2]
+            links = [(self.numbers.get(source, -1), output) for source, output in links_of(self.nodes[number])]
             if has_inputs:
-                inputs = [None if i < 0 else known[i].outputs[output] for i, output in zip(links[::2], links[1::2])]
-                known[number] = Op(number, outline, inputs, output_device(self.nodes[number]))
+                inputs = [None if i < 0 else known[i].outputs[output] for i, output in links]
+                known[number] = Op(number, self.nodes[number], inputs)
                 if not all(isinstance(size, int) for shape in known[number].shapes for size in shape):
                     raise UnsupportedError(_NESTED)
                 finished.append(known[number])
             else:
-                stack += [(number, True), *((i, False) for i in links[::2] if i >= 0 and i not in known)]
+                stack += [(number, True), *((i, False) for i, _ in links if i >= 0 and i not in known)]
         roots = [known[number].outputs[output] for number, output in self.starts]
         return Description(roots, finished[::-1], known, [op for op in finished if op.is_foreign])

@@ -19,6 +19,7 @@ from curvext._kernels.memory import at_least_float32
 from curvext._ranks import gather, sum_like
 from curvext._torch.checkpoints import is_recomputing
 from curvext._torch.modes import unintercepted
+from curvext._torch.modules import modules_of
 from curvext._torch.sharding import Unit, group_of, is_distributed, units_of
 
 _MOST_UNSENT = 2**24  # Bytes of unsharded sums that wait for the next round.
@@ -68,9 +69,9 @@ class Lockstep:
         self._has_failed = False
 
     @classmethod
-    def of(cls, models: Sequence[nn.Module]) -> "Lockstep | None":
+    def of(cls, models: Sequence[nn.Module], modules: Sequence[nn.Module] = ()) -> "Lockstep | None":
         """Return the context that is open for these models, or a new one, or None if they are not sharded."""
-        if not (units := units_of(models)):
+        if not (units := units_of(modules or modules_of(models))):
             return None
         return cls._open.get(units[0].modules[0]) or cls(models, units)
 

@@ -10,7 +10,7 @@ from curvext._sweep.parameter_set import NONE, ParameterSet
 from curvext._torch import kinds, nodes
 from curvext._torch.checkpoints import make_rereadable
 from curvext._torch.functions import is_written_in_python
-from curvext._torch.nodes import Node, Outline
+from curvext._torch.nodes import Node
 
 Shape = tuple[int, ...]
 
@@ -48,15 +48,16 @@ class Op:
         has_data: Whether its output depends on the model's input.
     """
 
-    def __init__(self, number: int, outline: Outline, inputs: list[Edge | None], device: torch.device) -> None:
-        self.number, self.kind, self.device = number, outline[0].__name__, device
-        self.options, (self.shapes, self.dtypes) = nodes.options_in(outline), nodes.outputs_in(outline)
+    def __init__(self, number: int, node: Node, inputs: list[Edge | None]) -> None:
+        node_type: type = type(node)
+        self.number, self.kind, self.device = number, node_type.__name__, nodes.output_device(node)
+        self.options, (self.shapes, self.dtypes) = nodes.options_of(node), nodes.outputs_of(node)
         self.shape, self.outputs = self.shapes[0], [Edge(self, i) for i in range(len(self.shapes))]
         self.inputs, self.sources = inputs, [edge.op for edge in inputs if edge]
-        self.in_python = is_written_in_python(outline[0])
-        self.is_foreign = not nodes.is_built_in(outline[0]) and self.kind not in (*kinds.PASS_THROUGH, kinds.RECURRENCE)
+        self.in_python = is_written_in_python(node_type)
+        self.is_foreign = not nodes.is_built_in(node_type) and self.kind not in (*kinds.PASS_THROUGH, kinds.RECURRENCE)
         hides_state = self.in_python or self.is_foreign or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)
-        self.ignores_values = not hides_state and not nodes.tensor_names(outline[0])  # Its derivative does.
+        self.ignores_values = not hides_state and not nodes.tensor_names(node_type)  # Its derivative does.
         self.reach, self.has_data = NONE, False
         self.live_slots: list[int] = []
 

@@ -37,6 +37,10 @@ def sweep(
     reuses = not is_recording()
     with Reading() as reading:
         for op, slots in steps:
+            if op.kind in kinds.RESHAPE and slots:  # A third of all steps, and never a use.
+                if (column := cotangents.pop(op.outputs[0], None)) is not None:
+                    add_into(cotangents, edge := op.input(0), column.reshape(column.shape[0], *edge.shape))
+                continue
             arrived = [cotangents.pop(edge, None) for edge in op.outputs]
             live = graph[op]
             if visit:
@@ -56,7 +60,8 @@ def sweep(
                     disposable.add(edge)
                 else:
                     add_into(cotangents, edge, cotangent)
-            reading.release(live.checkpointed)
+            if live.checkpointed:
+                reading.release(live.checkpointed)
     return cotangents
 
 
@@ -71,22 +76,26 @@ def add_into(totals: dict[Any, Tensor], key: Any, value: Tensor) -> None:
 def pull(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> list[Tensor | None]:
     """Return the cotangent `[V, *input]` of each slot."""
     pulled = pull_unsummed(op, cotangents, slots)
-    return [None if value is None else _fit(value, op.input(slot)) for slot, value in zip(slots, pulled)]
+    return [None if value is None else _fit(value, op.inputs[slot]) for slot, value in zip(slots, pulled)]  # type: ignore[arg-type]
 
 
 def pull_unsummed(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> Cotangents:
     """Like `pull`, but an input that was broadcast keeps the output's shape."""
-    if not slots or all(cotangent is None for cotangent in cotangents):
+    if not slots or (cotangents[0] is None and all(cotangent is None for cotangent in cotangents)):
         return [None] * len(slots)
     if op.kind == kinds.RECURRENCE:
         return list(map(unrolled(op, cotangents).pulled, slots))
-    cotangents = [c if c is None or c.dtype == dtype else c.to(dtype) for c, dtype in zip(cotangents, op.dtypes)]
+    if len(cotangents) > 1 or (cotangents[0] is not None and cotangents[0].dtype != op.dtypes[0]):
+        cotangents = [c if c is None else c.to(dtype) for c, dtype in zip(cotangents, op.dtypes)]
     if op.kind in kinds.PASS_THROUGH:
         return [cotangents[slot] if slot < len(cotangents) else None for slot in slots]
     if (transpose := TRANSPOSES.get(op.kind)) and cotangents[0] is not None:
         pulled = [transpose(op, slot, cotangents[0]) for slot in slots]
-        if all(value is not None for value in pulled):
+        if pulled[0] is not None and pulled[-1] is not None and (len(pulled) < 3 or pulled[1] is not None):
             return pulled
+    if len(cotangents) == 1 and (column := cotangents[0]) is not None and column.shape[0] == 1:
+        gradients = call_node(op, [column[0]])
+        return [None if (gradient := gradients[slot]) is None else gradient.to_dense()[None] for slot in slots]
     return _call_on_columns(op, cotangents, slots)
 
 
@@ -94,7 +103,7 @@ def _fit(cotangent: Tensor, edge: Edge) -> Tensor:
     if cotangent.shape[1:] != edge.shape:
         ones = (1,) * (cotangent.ndim - 1 - len(edge.shape))
         cotangent = cotangent.sum_to_size(len(cotangent), *ones, *edge.shape).reshape(len(cotangent), *edge.shape)
-    return cotangent.real if cotangent.is_complex() and not edge.dtype.is_complex else cotangent
+    return cotangent.real if cotangent.dtype.is_complex and not edge.dtype.is_complex else cotangent
 
 
 def _call_on_columns(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> Cotangents:

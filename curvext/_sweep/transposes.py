@@ -16,6 +16,7 @@ from curvext._kernels.matmul import matmul
 from curvext._kernels.memory import even_spans, library_chunk_size, output
 from curvext._sweep.ops import LiveOp, Op
 from curvext._torch import kinds
+from curvext._torch.nodes import signed
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -36,8 +37,9 @@ def _matrix_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
     if slot not in names:
         return scaled(cotangent, op.options["beta"])
     if slot == min(names):
+        columns, rows, _ = cotangent.shape
         product = matmul(cotangent.flatten(0, 1), op.saved("mat2").mH)
-        return scaled(product.unflatten(0, cotangent.shape[:2]), coefficient)
+        return scaled(product.view(columns, rows, product.shape[1]), coefficient)
     left = op.saved(names[slot - 1])
     return None if left.is_sparse_csr else scaled(left.mH @ cotangent, coefficient)
 
@@ -103,7 +105,8 @@ def relu(op: LiveOp, slot: int, cotangent: Tensor, in_place: bool = False) -> Te
 
 
 def _product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
-    return cotangent * op.saved("self" if slot else "other").conj()
+    other = op.saved("self" if slot else "other")
+    return cotangent * (other.conj() if other.dtype.is_complex else other)
 
 
 def _cast(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
@@ -118,6 +121,8 @@ def _cast(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
 
 
 def _reorder(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
+    if op.kind == kinds.TRANSPOSE and op.shape:
+        return cotangent.transpose(*(1 + signed(op.options[name]) % len(op.shape) for name in ("dim0", "dim1")))
     order = op.permutation()
     return cotangent.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
 
@@ -145,5 +150,7 @@ TRANSPOSES: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,
     **dict.fromkeys(kinds.REORDER, _reorder),
-    **dict.fromkeys(kinds.RESHAPE, lambda op, slot, cotangent: cotangent.reshape(len(cotangent), *op.input(0).shape)),
+    **dict.fromkeys(
+        kinds.RESHAPE, lambda op, slot, cotangent: cotangent.reshape(cotangent.shape[0], *op.input(0).shape)
+    ),
 }

@@ -5,7 +5,7 @@ Torch drops each recomputed tensor at its first use. Here a node and its rule bo
 
 from collections.abc import Callable, Iterable
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,12 +56,17 @@ def is_checkpointing() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
 
 
+@cache
+def _raw_names(node_type: type) -> tuple[str, ...]:
+    return tuple(f"_raw_saved_{name}" for name in tensor_names(node_type))
+
+
 def make_rereadable(node: Node) -> list[dict]:
     """Return the slots of the node's checkpointed tensors, for `Reading.release`."""
     slots: list[dict] = []
-    for name in tensor_names(node.__class__):
-        raw = getattr(node, f"_raw_saved_{name}")
-        for saved in raw if isinstance(raw, tuple) else (raw,):
+    for name in _raw_names(node.__class__):
+        raw = getattr(node, name)
+        for saved in raw if type(raw) is tuple else (raw,):
             if saved is not None and saved.unpack_hook is not None and isinstance(holder := saved.data, _Holder):
                 if not isinstance(holder.handles, _LastingHandles):
                     holder.handles = _LastingHandles(holder.handles)

@@ -1,5 +1,8 @@
 """The families of modules, and their tables."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.dropout import _DropoutNd as Dropout
@@ -26,16 +29,18 @@ def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-def parameters_of(model: nn.Module) -> list[nn.Parameter]:
-    """Return `list(model.parameters())`, several times sooner, since no names are built."""
-    found: dict[int, nn.Parameter] = {}
-    stack: list[nn.Module | None] = [model]
-    seen: set[nn.Module | None] = {None}
+def modules_of(models: Sequence[nn.Module]) -> list[nn.Module]:
+    """Return what `modules()` yields, several times sooner, since no names are built."""
+    found: dict[Any, None] = {None: None}
+    stack: list[Any] = list(models[::-1])
     while stack:
-        if (module := stack.pop()) not in seen:
-            seen.add(module)
-            for parameter in module._parameters.values():  # type: ignore[union-attr]
-                if parameter is not None:
-                    found[id(parameter)] = parameter
-            stack += reversed(module._modules.values())  # type: ignore[union-attr]
-    return list(found.values())
+        if (module := stack.pop()) not in found:
+            found[module] = None
+            if children := module._modules:
+                stack += reversed(children.values())
+    return list(found)[1:]
+
+
+def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """Return the modules' own parameters, each once."""
+    return list({id(p): p for module in modules for p in module._parameters.values() if p is not None}.values())

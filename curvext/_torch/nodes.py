@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from curvext._torch import kinds
+
 Node = Any  # Each kind of node is a class of its own, made at run time.
-# What a node is, without its values: its class, its options, the number and output of the node in each slot
-# (-1 for a constant), and the shape and type of each output. The last two are flat.
-Outline = tuple[type, Any, tuple, tuple]
+_SIZES_SHOW_IN_SHAPES = kinds.RESHAPE | {kinds.MM, kinds.ADDMM}  # Reading them again would slow each walk.
 
 Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # Of this thread's next node.
@@ -22,27 +22,50 @@ def start_of(root: Tensor | GradientEdge) -> GradientEdge:
     return get_gradient_edge(root) if isinstance(root, Tensor) else root
 
 
-def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], list[Outline]]:
-    """Number the nodes below the starts that have no number yet, and return them with their outlines."""
-    nodes, outlines = [], []
+def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], list]:
+    """Number the nodes below the starts that have no number yet.
+
+    Return them, and a signature: one flat list of all that `links_of`, `options_of` and `outputs_of` would say.
+    """
+    nodes: list[Node] = []
+    signature: list = []
     for node in starts:
         if node not in numbers:
             numbers[node] = len(numbers)
             nodes.append(node)
-    for node in nodes:  # This loop is a tenth of a step on a deep model, so it calls nothing of ours.
+    add = signature.append
+    for node in nodes:  # This loop is a fifth of a step on a deep model, so it calls nothing of ours.
         kind = node.__class__
-        read_options, hides = _readers.get(kind) or _add_reader(kind)
-        links: tuple = (-1, 0) * node.hidden_slots if hides else ()
+        read_options, hides = _readers[kind]
         for source, output in node.next_functions[node.hidden_slots :] if hides else node.next_functions:
-            if (number := -1 if source is None else numbers.get(source)) is None:
-                number = numbers[source] = len(numbers)
+            if source is not None and source not in numbers:
+                numbers[source] = len(numbers)
                 nodes.append(source)
-            links += number, output
-        outputs: tuple = ()
+            add(numbers.get(source))
+            add(output)
+        add(kind)
+        if read_options:
+            add(read_options(node))
         for metadata in node._input_metadata:
-            outputs += *metadata.shape, metadata.dtype
-        outlines.append((kind, read_options and read_options(node), links, outputs))
-    return nodes, outlines
+            signature += metadata.shape
+            add(metadata.dtype)
+    return nodes, signature
+
+
+def links_of(node: Node) -> list[tuple[Node | None, int]]:
+    """Return the node and its output for each slot. A constant has None."""
+    hidden = node.hidden_slots if _readers[node.__class__][1] else 0
+    return [(None, 0)] * hidden + list(node.next_functions[hidden:])
+
+
+def options_of(node: Node) -> dict[str, Any]:
+    """Return the arguments that the node saved and that are no tensors."""
+    return {name: saved(node, name) for name in _option_names(node.__class__)}
+
+
+def outputs_of(node: Node) -> tuple[list[tuple[int, ...]], list[torch.dtype]]:
+    outputs = node._input_metadata
+    return [tuple(output.shape) for output in outputs], [output.dtype for output in outputs]
 
 
 @cache
@@ -56,7 +79,8 @@ def _option_names(node_type: type) -> tuple[str, ...]:
     if own := _own_options(node_type):
         return own
     names = (name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_"))
-    return tuple(name for name in names if name not in tensor_names(node_type))
+    left_out = "_sym_" if node_type.__name__ in _SIZES_SHOW_IN_SHAPES else " "
+    return tuple(name for name in names if name not in tensor_names(node_type) and left_out not in name)
 
 
 def _own_options(node_type: type) -> tuple[str, ...]:
@@ -64,25 +88,16 @@ def _own_options(node_type: type) -> tuple[str, ...]:
     return getattr(getattr(node_type, "_forward_cls", None), "saved_options", ())
 
 
-_readers: dict[type, tuple[Callable | None, bool]] = {}
+class _Readers(dict[type, tuple[Callable | None, bool]]):
+    """For each class of nodes: what reads its options, and whether it hides slots."""
+
+    def __missing__(self, node_type: type) -> tuple[Callable | None, bool]:
+        names = _option_names(node_type)
+        reader = attrgetter(*(f"_saved_{name}" for name in names)) if names else None
+        return self.setdefault(node_type, (reader, bool(_own_options(node_type))))
 
 
-def _add_reader(node_type: type) -> tuple[Callable | None, bool]:
-    names = _option_names(node_type)
-    reader = attrgetter(*(f"_saved_{name}" for name in names)) if names else None
-    return _readers.setdefault(node_type, (reader, bool(_own_options(node_type))))
-
-
-def options_in(outline: Outline) -> dict[str, Any]:
-    """Return the arguments that the node saved and that are no tensors."""
-    names, values = _option_names(outline[0]), outline[1]
-    return dict(zip(names, [values] if len(names) == 1 else values or ()))
-
-
-def outputs_in(outline: Outline) -> tuple[list[tuple[int, ...]], list[torch.dtype]]:
-    flat = outline[3]
-    ends = [i for i, entry in enumerate(flat) if isinstance(entry, torch.dtype)]
-    return [flat[start + 1 : end] for start, end in zip([-1, *ends], ends)], [flat[end] for end in ends]
+_readers = _Readers()
 
 
 def signed(value: int) -> int:

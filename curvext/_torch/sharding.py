@@ -83,12 +83,14 @@ def _replaced(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
         yield
 
 
-def units_of(models: Sequence[nn.Module]) -> list[Unit]:
+def units_of(modules: Sequence[nn.Module]) -> list[Unit]:
     """Return the units, each before those inside it."""
     if "torch.distributed.fsdp" not in sys.modules:
         return []
     kind = dist.fsdp.FSDPModule  # type: ignore[attr-defined]
-    states = {part._get_fsdp_state(): None for model in models for part in model.modules() if isinstance(part, kind)}  # type: ignore[operator]
+    if not any(issubclass(each, kind) for each in set(map(type, modules))):
+        return []
+    states = {part._get_fsdp_state(): None for part in modules if isinstance(part, kind)}  # type: ignore[operator]
     return list(map(Unit, states))
 
 

@@ -49,7 +49,7 @@ def clipped_sum(
 
     if is_held:
         kept = run.need(GRADIENT, Kept)
-        return lambda index: kept(index).weighted_total(weights_of(index), drops_zeros)
+        return lambda index: kept(index).weighted_total(weights(), drops_zeros)
     totals = run.need(GRADIENT, WeightedTotal, weights_of, drops_zeros)
     if run.graph.lockstep:  # Both are sweeps, which no hook can change.
         return totals

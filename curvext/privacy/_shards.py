@@ -5,14 +5,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curvext._ranks import Group
 from curvext._sweep.lockstep import Lockstep
-from curvext._torch.modules import parameters_of
+from curvext._torch.modules import modules_of, parameters_in
 from curvext._torch.sharding import is_distributed
 
 
 def stored_parameters(model: nn.Module) -> list[Tensor]:
     """Return those that the optimizer holds. After a forward pass, a sharded model shows gathered ones instead."""
     stored = lockstep.sharded if (lockstep := Lockstep.of([model])) else {}
-    return [stored.get(id(parameter), parameter) for parameter in parameters_of(model)]
+    return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules_of([model]))]
 
 
 def group_of(model: nn.Module) -> Group:

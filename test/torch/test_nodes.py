@@ -15,14 +15,14 @@ def leaf(*shape):
 
 
 def outline_of(tensor):
-    return nodes.walk([tensor.grad_fn], {})[1][0]
+    return tuple(nodes.walk([tensor.grad_fn], {})[1])
 
 
 def test_a_walk_finds_each_node_once_with_its_slots():
     x = leaf(2, 4)
-    found, outlines = nodes.walk([torch.addcmul(torch.ones(2), *x.chunk(2, 1)).grad_fn], numbers := {})
+    found, _ = nodes.walk([torch.addcmul(torch.ones(2), *x.chunk(2, 1)).grad_fn], numbers := {})
     assert [numbers[node] for node in found] == [0, 1, 2]
-    assert [outline[2] for outline in outlines] == [(-1, 0, 1, 0, 1, 1), (2, 0), ()]
+    assert list(map(nodes.links_of, found)) == [[(None, 0), (found[1], 0), (found[1], 1)], [(found[2], 0)], []]
     assert type(found[2]) is nodes.Leaf
     assert found[2].variable is x
     assert found[2] is nodes.start_of(x).node
@@ -30,15 +30,15 @@ def test_a_walk_finds_each_node_once_with_its_slots():
 
 def test_a_node_knows_the_shape_type_and_device_of_each_output():
     first, _ = leaf(2, 5).half().split(3, 1)
-    assert nodes.outputs_in(outline_of(first)) == ([(2, 3), (2, 2)], [torch.float16] * 2)
+    assert nodes.outputs_of(first.grad_fn) == ([(2, 3), (2, 2)], [torch.float16] * 2)
     assert nodes.output_shape(first.grad_fn, 1) == [2, 2]
     assert nodes.output_device(first.grad_fn) == first.device
 
 
 def test_options_are_hashable_and_negative_ones_can_be_read():
     x = leaf(2, 2)
-    assert nodes.signed(nodes.options_in(outline_of(x.softmax(-1)))["dim"]) == -1
-    assert tuple(map(nodes.signed, nodes.options_in(outline_of(x.sum((0, -1))))["dim"])) == (0, -1)
+    assert nodes.signed(nodes.options_of(x.softmax(-1).grad_fn)["dim"]) == -1
+    assert tuple(map(nodes.signed, nodes.options_of(x.sum((0, -1)).grad_fn)["dim"])) == (0, -1)
     assert len({outline_of(x.softmax(dim)) for dim in (0, 1, 0)}) == 2
 
 
@@ -46,7 +46,7 @@ def test_saved_tensors_are_told_from_options_and_can_be_read_again():
     x, weight = leaf(2, 3), leaf(4, 3)
     output = F.layer_norm(x, (3,), weight[0])
     assert {"input", "result1", "result2"} <= set(nodes.tensor_names(type(output.grad_fn)))
-    assert "input" not in nodes.options_in(outline_of(output))
+    assert "input" not in nodes.options_of(output.grad_fn)
     assert_close([nodes.saved(output.grad_fn, "input") for _ in range(2)], [x, x])
     assert nodes.tensor_names(type(x.T.grad_fn)) == ()
 

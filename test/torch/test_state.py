@@ -145,7 +145,7 @@ def test_the_tables_and_families_of_modules():
     model = nn.Sequential(shared, nn.Sequential(norm, shared), nn.Linear(2, 2))
     model[2].weight, model.absent = shared.weight, nn.Identity()
     model.absent = None
-    assert list(map(id, modules.parameters_of(model))) == list(map(id, model.parameters()))
+    assert list(map(id, modules.parameters_in(modules.modules_of([model])))) == list(map(id, model.parameters()))
     assert modules.parameter_table(shared) == {"weight": shared.weight, "bias": None}
     assert modules.buffer_table(norm)["running_mean"] is norm.running_mean
     assert isinstance(norm, modules.BatchNorm)
