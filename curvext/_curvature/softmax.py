@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curvext._curvature.root import Columns, Root
 from curvext._kernels.cache import remembered
-from curvext._kernels.memory import chunk_size, spans
+from curvext._kernels.memory import library_chunk_size, output, spans
 from curvext._samples.codes import noise
 from curvext._samples.owners import Owners
 from curvext._sweep.ops import Edge, Shape
@@ -49,9 +49,12 @@ class SoftmaxRoot(Root):
 
     def sampled(self, sign: int, count: int, scale: float) -> Columns:
         # The gradient at a label drawn from the model: p − e_y.
-        p, scales = self.log_rows().exp(), (scale * self.scales(sign))[:, None]
+        log_p = self.log_rows()
+        p, scales = torch.exp(log_p, out=output(log_p.shape, log_p)), (scale * self.scales(sign))[:, None]
         draws = torch.rand(len(p), count, dtype=p.dtype, device=p.device)
-        labels = torch.cat([_invert(p[i], draws[i]) for i in spans(len(p), chunk_size(p.device) // self.classes)])
+        labels = torch.cat(
+            [_invert(p[i], draws[i]) for i in spans(len(p), library_chunk_size(p.device) // self.classes)]
+        )
         root = p.mul_(scales)[None] if count == 1 else p.mul_(scales).repeat(count, 1, 1)
         return self._shaped(root.scatter_add_(2, labels.T[..., None], -scales.expand(count, -1, 1)))
 

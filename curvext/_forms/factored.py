@@ -14,7 +14,7 @@ from curvext._kernels.matmul import matmul
 from curvext._kernels.memory import Scratch, chunk_size, library_chunk_size, spans
 from curvext._torch.state import is_tracing
 
-_WORK_PER_THREAD = 2**19  # Multiplications from which one sample's product is worth a call of its own.
+_WORK_PER_THREAD = 2**21  # Multiplications from which one sample's product is worth a call of its own.
 
 
 class Factored(Form):

@@ -38,5 +38,4 @@ class Patches(Side):
         each = self.geometry.groups * prod(self.geometry.output) * self.width
         for span in spans(len(images), moment.chunk_size(images.device) // each):
             patches = self.geometry.patches(images[span], span.stop - span.start, scratch)
-            for of_group in patches[0]:
-                moment.add_rows(of_group, scale)
+            moment.add_groups(patches[0], scale)

@@ -41,6 +41,14 @@ class Moment:
             self.add(rows.T @ rows, scale)
         return self
 
+    def add_groups(self, groups: Tensor, scale: float) -> None:
+        """The same for `[groups, R, width]`."""
+        if self.diagonal or self.width > _STRIP or len(groups) < _PIECES:
+            for rows in groups:
+                self.add_rows(rows, scale)
+        else:
+            self.add(torch.bmm(groups.mT, groups).sum(0), scale)
+
     def add(self, value: Tensor, scale: float = 1) -> None:
         """Add a whole matrix, or a diagonal, that nobody else holds."""
         if self._sum is None:

@@ -12,6 +12,7 @@ from curvext._kernels.memory import at_least_float32
 from curvext._rules.rule import all_but_channels, rule
 from curvext._samples.rows import Rows
 from curvext._sweep.ops import LiveOp, Op, Shape
+from curvext._sweep.transposes import epsilon_of
 from curvext._torch import kinds
 
 _WORTH_A_CALL = 2**15  # Elements of a column from which a fused call for each beats plain operations on all.
@@ -71,12 +72,30 @@ def _group_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
     )[1]
 
 
+def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
+    tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
+    mean, variance = (
+        op.saved(name).to(cotangent.dtype).repeat(op.shape[0]) for name in ("running_mean", "running_var")
+    )
+    return torch.ops.aten.native_batch_norm_backward(
+        *tensors, variance, mean, variance, None, None, False, epsilon_of(op), (False, True, False)
+    )[1]
+
+
+def _suits_a_fused_call(op: LiveOp, cotangent: Tensor) -> bool:
+    is_large = prod(op.shape) >= (1 if len(cotangent) == 1 else _WORTH_A_CALL)
+    return is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled()
+
+
+def _by_row(op: LiveOp, cotangent: Tensor, rows: Rows, kernel: Callable[[LiveOp, Tensor], Tensor]) -> Form:
+    by_row = torch.stack([kernel(op, column) for column in cotangent])
+    return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+
+
 @rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
 def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
-    is_large = len(cotangent) == 1 or prod(op.shape) >= _WORTH_A_CALL
-    if is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled():
-        by_row = torch.stack([_group_norm_by_row(op, column) for column in cotangent])
-        return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+    if _suits_a_fused_call(op, cotangent):
+        return _by_row(op, cotangent, rows, _group_norm_by_row)
     grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.options["group"])
     standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
@@ -87,9 +106,11 @@ def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     def per_channel(name: str) -> Tensor:
         return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
 
+    if not op.options["training"] and len(op.shape) > 2 and cotangent.is_cpu and _suits_a_fused_call(op, cotangent):
+        return _by_row(op, cotangent, rows, _batch_norm_by_row)
     if op.options["training"]:
         standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
     else:
-        variance = per_channel("running_var") + op.options["eps" if "eps" in op.options else "epsilon"]
+        variance = per_channel("running_var") + epsilon_of(op)
         standardized = (op.saved("input") - per_channel("running_mean")) * variance.rsqrt()
     return Dense(rows.summed(cotangent * standardized))

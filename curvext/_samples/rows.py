@@ -1,5 +1,6 @@
 """Sorting the rows that a layer saw by sample: `[*rows, ...]` becomes `[N, T, ...]`."""
 
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -109,9 +110,15 @@ class OwnedRows(Rows):
             if outer == 1:
                 return flat.unsqueeze(axis + 1) if inner == 1 else torch.unflatten(flat, axis, (self.n, inner))
             return flat.unflatten(axis, (outer, self.n, inner)).transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        index = on_device(self._order, flat.device)
-        rows = flat.index_select(axis, index.flatten().clamp(min=0)).unflatten(axis, index.shape)
-        return rows.masked_fill_((index == NOBODY).view(*index.shape, *[1] * (flat.ndim - axis - 1)), 0)
+        places = on_device(self._places, flat.device)  # One transfer for both.
+        rows = flat.index_select(axis, places[: self._order.size]).index_fill_(axis, places[self._order.size :], 0)
+        return torch.unflatten(rows, axis, self._order.shape)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """The row to read for each place, and then the places that are padding."""
+        order = np.ravel(self._order)
+        return np.concatenate([order.clip(min=0), np.flatnonzero(order == NOBODY)])
 
 
 @remembered

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvext._kernels.memory import output
 from curvext._torch.nodes import output_device, output_shape
 
 State = tuple[Tensor, ...]
@@ -118,6 +119,12 @@ def unroll(
     return stack.from_rows(x, sequences), *map(torch.stack, zip(*states))
 
 
+def _joined(steps: list[Tensor]) -> Tensor:
+    if len(steps) == 1:
+        return steps[0]
+    return torch.cat(steps, out=output((sum(step.shape[0] for step in steps), steps[0].shape[1]), steps[0]))
+
+
 class Unrolled:
     """The graph of one layer's plain operations. It joins the model's graph only if gradients are enabled."""
 
@@ -139,24 +146,29 @@ class Unrolled:
         """Send columns through, unless they are the latest ones. Rules and sweeps ask in turn."""
         if len(cotangents) == len(self._cotangents) and all(a is b for a, b in zip(cotangents, self._cotangents)):
             return
-        given = [(output, c.to(output.dtype)) for output, c in zip(self._outputs, cotangents) if c is not None]
+        given = [(result, c.to(result.dtype)) for result, c in zip(self._outputs, cotangents) if c is not None]
         outputs, columns = zip(*given)
-        wanted = [*self._inputs, *(mapped for steps in self._maps.values() for _, mapped in steps)]
+        # Where a cell adds its two linear maps, they have the same cotangent.
+        twins = [] if self.stack.cell is gru else [number for number in self._maps if number % self._each == 1]
+        maps = {number: steps for number, steps in self._maps.items() if number not in twins}
+        wanted = [*self._inputs, *(mapped for steps in maps.values() for _, mapped in steps)]
         options: dict[str, Any] = {"retain_graph": True, "create_graph": self.is_attached, "materialize_grads": True}
         found = [torch.autograd.grad(outputs, wanted, column, **options) for column in zip(*columns)]
         self._cotangents, start = cotangents, len(self._inputs)
         self._pulled = {self.stack.first_input + i: torch.stack([each[i] for each in found]) for i in range(start)}
-        for number, steps in self._maps.items():
-            rows = torch.cat([step for each in found for step in each[start : start + len(steps)]])
+        for number, steps in maps.items():
+            rows = _joined([step for each in found for step in each[start : start + len(steps)]])
             self._pulled[self.stack.first_weight + number] = rows.unflatten(0, (len(found), -1))
             start += len(steps)
+        for slot in (self.stack.first_weight + number for number in twins):
+            self._pulled[slot] = self._pulled[slot - 1]
 
     def sides(self, slot: int) -> tuple[Tensor, Tensor | None]:
         """For a weight's slot: the cotangents `[V, rows, out]` and the inputs `[rows, in]`. A bias has no inputs."""
         if (number := slot - self.stack.first_weight) not in self._maps:
             return self._pulled[slot - 2], None
         if number not in self._read:
-            self._read[number] = torch.cat([tensor for tensor, _ in self._maps[number]])
+            self._read[number] = _joined([tensor for tensor, _ in self._maps[number]])
         return self._pulled[slot], self._read[number]
 
     def pulled(self, slot: int) -> Tensor:

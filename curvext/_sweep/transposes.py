@@ -104,6 +104,19 @@ def relu(op: LiveOp, slot: int, cotangent: Tensor, in_place: bool = False) -> Te
     return torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0)
 
 
+def epsilon_of(op: Op) -> float:
+    """For a batch norm."""
+    return op.options["eps" if "eps" in op.options else "epsilon"]
+
+
+def _frozen_batch_norm(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
+    if slot or op.options["training"]:
+        return None
+    scale, weight = (op.saved("running_var") + epsilon_of(op)).rsqrt(), op.saved("weight")
+    scale = scale if weight is None else scale * weight
+    return cotangent * scale.to(cotangent.dtype).view(-1, *[1] * (len(op.shape) - 2))
+
+
 def _product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     other = op.saved("self" if slot else "other")
     return cotangent * (other.conj() if other.dtype.is_complex else other)
@@ -149,6 +162,7 @@ TRANSPOSES: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.RELU: relu,
     kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,
+    **dict.fromkeys(kinds.BATCH_NORM, _frozen_batch_norm),
     **dict.fromkeys(kinds.REORDER, _reorder),
     **dict.fromkeys(
         kinds.RESHAPE, lambda op, slot, cotangent: cotangent.reshape(cotangent.shape[0], *op.input(0).shape)
