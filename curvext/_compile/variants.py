@@ -50,15 +50,15 @@ class Compiled(Generic[T]):
     So every refusal and warning is that of the eager step.
     """
 
-    _patience = 0  # How often in a row a shape must have come before, to be worth compiling.
-
     def __init__(self, model: nn.Module, holders: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._model, self._holders, self._options = model, [model, *holders], {"dynamic": False, **options}
         torch.compile(_unchanged, **self._options)  # A mistake in the options is an error, here.
         self._variants: list[_Variant[T]] = []
-        self._traces = self._repeats = 0
-        self._last_key: tuple = ()
+        self._traces = 0
         self._has_warned = False
+
+    def _is_worth_compiling(self, samples: int) -> bool:
+        return samples > 0
 
     def _eagerly(self, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -94,8 +94,7 @@ class Compiled(Generic[T]):
                     self._give_up("Python reads integers from a tensor, and they change from step to step")
                     break
         loss = self._eagerly(batch)
-        self._repeats, self._last_key = self._repeats + 1 if key == self._last_key else 0, key
-        if self._repeats >= self._patience and batch.samples != 0:
+        if self._is_worth_compiling(1 if batch.samples is None else batch.samples):
             self._add_variant(key, batch, tensors, places)
         return loss
 

@@ -64,16 +64,17 @@ class Batch:
 
         return Batch(*tree_map_only(Tensor, take, [self.inputs, self.targets]))
 
+    def output(self, model: nn.Module) -> Any:
+        if isinstance(self.inputs, dict):
+            return model(**self.inputs)
+        if isinstance(self.inputs, tuple | list) and not isinstance(self.inputs, PackedSequence):
+            return model(*self.inputs)
+        return model(self.inputs)
+
     @torch.enable_grad()
     def loss(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """The scalar loss, with its graph."""
-        if isinstance(self.inputs, dict):
-            output = model(**self.inputs)
-        elif isinstance(self.inputs, tuple | list) and not isinstance(self.inputs, PackedSequence):
-            output = model(*self.inputs)
-        else:
-            output = model(self.inputs)
-        loss = loss_fn(output, self.targets)
+        loss = loss_fn(self.output(model), self.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"`loss_fn` must return a scalar tensor, got {found}. Reduce it by a mean or a sum.")

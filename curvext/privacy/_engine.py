@@ -1,7 +1,7 @@
 """DP-SGD for any model and any `torch.optim` optimizer."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -26,6 +26,7 @@ from curvext.privacy._accounting import (
     with_step,
 )
 from curvext.privacy._clipping import CLIPPINGS, clipped_sums
+from curvext.privacy._compiled import CompiledPiece
 from curvext.privacy._loader import sample_rate
 from curvext.privacy._noise import noisy_means
 from curvext.privacy._randomness import fresh_secret, require_generator, stream
@@ -118,12 +119,21 @@ class PrivacyEngine:
             losses: `[N]`, one for each sample of the forward pass. None may depend on another sample, not even
                 through a divisor. A sample whose gradient is not finite adds zero.
         """
-        if self._gate.release != self._release:
-            raise UnsupportedError("A later PrivacyEngine has taken over this engine's optimizer. Use that one.")
-        _require_vector(losses)
-        require_no_side_channel(self._model, len(losses))
-        if losses.requires_grad:
-            self._add(clipped_sums(losses, self._trainable(), self._clipping, self._max_norm))
+        self._add(self._clip(losses))
+
+    def compile(self, loss_fn: Callable[[Any, Any], Tensor], **options: Any) -> Callable[[Any, Any], Tensor]:
+        """Return `backward(inputs, targets)`: `self.backward(loss_fn(model(inputs), targets))` as compiled code.
+
+        It returns the detached losses, `[N]`. Pieces of the largest size so far are compiled from their second time,
+        and smaller ones run eagerly. All else is as for `compile_step`.
+
+        Args:
+            loss_fn: `loss_fn(output, targets)` is one loss for each sample.
+            **options: For `torch.compile`.
+        """
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function of the output and the targets, not {loss_fn!r}.")
+        return CompiledPiece(self._model, loss_fn, self._clip, self._add, options)
 
     def epsilon(self, delta: float | None = None) -> float:
         """Return the ε for which all steps so far are (ε, δ)-private against adding or removing one sample.
@@ -160,8 +170,15 @@ class PrivacyEngine:
     def _trainable(self) -> list[Tensor]:
         return [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
 
+    def _clip(self, losses: Tensor) -> dict[Tensor, Tensor]:
+        _require_vector(losses)
+        require_no_side_channel(self._model, len(losses))
+        return clipped_sums(losses, self._trainable(), self._clipping, self._max_norm) if losses.requires_grad else {}
+
     @torch.no_grad()
     def _add(self, sums: dict[Tensor, Tensor]) -> None:
+        if self._gate.release != self._release:
+            raise UnsupportedError("A later PrivacyEngine has taken over this engine's optimizer. Use that one.")
         for parameter, total in sums.items():
             if (pending := self._sums.setdefault(parameter, total)) is not total:
                 local(pending).add_(local(total))
