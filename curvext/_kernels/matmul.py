@@ -1,7 +1,7 @@
 """Products of two matrices, by the faster of torch's two CPU libraries.
 
 `torch.mm` calls MKL, which leaves half of an AMD processor's AVX-512 units idle. oneDNN, which runs torch's
-convolutions, uses them all.
+convolutions, uses them all. On Intel's processors MKL is the faster.
 """
 
 import torch
@@ -11,13 +11,17 @@ from curvext._kernels.memory import allocate, chunk_size, output, spans
 from curvext._torch.state import is_recording, is_tracing
 from curvext._torch.tensors import onednn_is_enabled, onednn_linear
 
-_HAS_ONEDNN_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_IS_ONEDNN_FASTER = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+)
 _LEAST_WORK = 2**20  # Multiplications that repay a call to oneDNN.
 _FEWEST_ROWS = 256  # Of a piece of a product, for which the right operand is packed anew.
 
 
 def _onednn_takes(tensor: Tensor) -> bool:
-    is_enabled = _HAS_ONEDNN_KERNELS and onednn_is_enabled()
+    is_enabled = _IS_ONEDNN_FASTER and onednn_is_enabled()
     return is_enabled and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided
 
 

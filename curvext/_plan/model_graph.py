@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
@@ -82,6 +83,10 @@ class ModelGraph(Graph):
 
     def sweeping(self, backward_follows: bool = False) -> AbstractContextManager:
         """Return the context in which nodes can be read and called."""
+        # Autograd goes back to the forward pass's stream. A sweep stays on the current one, so that must wait.
+        for stream in (stream for call in self.calls for stream in call.streams):
+            if stream != (current := torch.accelerator.current_stream(stream.device)):
+                current.wait_stream(stream)
         return self.lockstep.sweeping(backward_follows) if self.lockstep else nullcontext()
 
     def _enliven(self, op: Op) -> LiveOp:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Stream, Tensor, nn
 
 from curvext._samples.tape import Input, Trace
 from curvext._torch.nodes import Node
@@ -27,6 +27,7 @@ class Call:
         container: "list" or "tuple", if the first input is one of several like tensors in such a thing.
         masks: The arguments that could be `[N, T]` masks, by position or name, for each root.
         spans: The sequence numbers of the nodes that each module made, innermost module first.
+        streams: Those on which its outputs were computed.
     """
 
     batch_dim: int = 0
@@ -39,6 +40,7 @@ class Call:
     container: str = ""
     masks: list[dict[int | str, Tensor]] = field(default_factory=list)
     spans: list[tuple[int, int, weakref.ref[nn.Module]]] = field(default_factory=list)
+    streams: list[Stream] = field(default_factory=list)
 
 
 class Role(Enum):

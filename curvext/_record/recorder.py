@@ -121,7 +121,13 @@ class Recorder(Interceptor):
         return is_own_call or func not in UNFUSED or not is_checkpointing()
 
     def note_outputs(self, output: Any) -> None:
-        for tensor in tensors_in(output):
+        tensors = tensors_in(output)
+        if devices := {tensor.device for tensor in tensors if not tensor.is_cpu}:
+            accelerator = torch.accelerator.current_accelerator()
+            self.call.streams += [
+                torch.accelerator.current_stream(d) for d in devices if accelerator and d.type == accelerator.type
+            ]
+        for tensor in tensors:
             self.tracker.find(tensor)
             if not tensor.is_nested:
                 for returned in same_elements(tensor):

@@ -20,16 +20,27 @@ def _ids(operand: Operand, shape: Shape | None = None) -> Tensor:
     return torch.tensor(ids, dtype=torch.int32, device="cpu").expand(operand.shape if shape is None else shape)
 
 
+def _on_host(operands: Sequence[Operand]) -> dict[Operand, Tensor]:
+    """Return the values that were kept. The indices of one call come in one transfer."""
+    values = {operand: operand.value for operand in operands if operand.value is not None}
+    far = {operand: value for operand, value in values.items() if operand.is_exact and not value.is_cpu}
+    if len(far) > 1:
+        parts = torch.cat([value.flatten() for value in far.values()]).cpu().split([v.numel() for v in far.values()])
+        values |= {operand: part.to(operand.dtype).view(operand.shape) for operand, part in zip(far, parts)}
+    return {operand: value.cpu() for operand, value in values.items()}
+
+
 def _replayed(result: Result, data: Sequence[Operand], touched: Collection[int] | None = None) -> Holding | None:
     """Replay on the owners of `data`. An axis that is not `touched`, and along which none differ, shrinks to one."""
     holdings = [operand.holding for operand in data if operand.holding]
     if not holdings:
         return None
     needed = None if touched is None else {*touched, *(axis for each in holdings for axis in each.owners.axes)}
+    values = _on_host([operand for operand in result.operands if operand not in data])
 
     def stand_in(operand: Operand) -> Tensor:
         if operand not in data:
-            return torch.empty(operand.shape, device="meta") if operand.value is None else operand.value.cpu()
+            return values[operand] if operand in values else torch.empty(operand.shape, device="meta")
         shape = tuple(size if needed is None or axis in needed else 1 for axis, size in enumerate(operand.shape))
         ids = _ids(operand, shape)
         return ids.clone() if result.func is Tensor.__setitem__ and operand is data[0] else ids

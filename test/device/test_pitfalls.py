@@ -1,6 +1,7 @@
 """What a device does differently from the CPU: its backward thread, its generator, its nodes, and mixed placement."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -161,3 +162,14 @@ def test_the_linear_node_of_mps_goes_by_rule(device):
             sample_losses(model.to(place)(x.to(place)), y.to(place)).sum().backward()
         found.append([(p.grad_batch, p.kflr) for p in model.parameters()])
     assert_close(*found, check_device=False)
+
+
+def test_a_sweep_waits_for_the_stream_of_the_forward_pass(device, monkeypatch):
+    model, (x, y) = extend(mlp().to(device)), batch_on(device)
+    side, main = Mock(device=x.device), Mock(device=x.device)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: side)
+    loss = sample_losses(model(x), y).sum()
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: main)
+    with extract(DiagGGNExact()):
+        loss.backward()
+    main.wait_stream.assert_called_once_with(side)

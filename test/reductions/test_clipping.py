@@ -42,8 +42,8 @@ def activations_alive_at_the_first_layer(model, n):
     counts, size = [], n * SHAPE[1] * SHAPE[2]
 
     def count(gradient):
-        tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.numel() == size)
-        counts.append(len({tensor.untyped_storage().data_ptr() for tensor in tensors}))
+        tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.numel() % size == 0)
+        counts.append(sum({tensor.untyped_storage().data_ptr(): tensor.numel() // size for tensor in tensors}.values()))
 
     model.blocks[0][0].weight.register_hook(count)
     wait_for_backward_thread()

@@ -42,7 +42,7 @@ def projected(trunk, x):
 def routes_of_large_layers():
     """Take oneDNN's products, single gradients, correlations and strips, at sizes that the reference can check."""
     with (
-        patch.multiple(matmul, _LEAST_WORK=1, _FEWEST_ROWS=2, _HAS_ONEDNN_KERNELS=torch.backends.mkldnn.is_available()),
+        patch.multiple(matmul, _LEAST_WORK=1, _FEWEST_ROWS=2, _IS_ONEDNN_FASTER=torch.backends.mkldnn.is_available()),
         patch.multiple(correlation, _FEWEST_PATCHES=0),
         patch.multiple(factored, _WORK_PER_THREAD=0),
         patch.multiple(moment, _STRIP=7),
