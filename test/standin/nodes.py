@@ -30,6 +30,8 @@ def by_autograd(function, inputs, cotangents):
     included, none = torch._C._dispatch_tls_local_include_set(), torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
     with (
         torch._C._ForceDispatchKeyGuard(included, none),
+        # Excluding no key switches autocast on.
+        torch.autocast("cpu", enabled=False),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
     ):
