@@ -49,6 +49,7 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
         for metadata in node._input_metadata:
             signature += metadata.shape
             add(metadata.dtype)
+        add(metadata.device)
     return nodes, signature
 
 

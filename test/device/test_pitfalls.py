@@ -173,3 +173,13 @@ def test_a_sweep_waits_for_the_stream_of_the_forward_pass(device, monkeypatch):
     with extract(DiagGGNExact()):
         loss.backward()
     main.wait_stream.assert_called_once_with(side)
+
+
+def test_a_model_that_moves_after_a_pass_on_the_cpu(device):
+    """The graph has the same shape, but the plan from the CPU would make its tensors there."""
+    model, (x, y), found = extend(Net(lambda m, x: m.f(x)[torch.arange(N).flip(0)], f=mlp())), batch(), []
+    for place in ("cpu", device):
+        with extract(DiagHessian(), DiagGGNExact()):
+            (model.to(place)(x.to(place)).flip(0) - y.to(place)[:, None]).pow(4).mean().backward()
+        found.append([(p.diag_h, p.diag_ggn_exact) for p in model.parameters()])
+    assert_close(*found, check_device=False)
