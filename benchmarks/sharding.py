@@ -1,6 +1,6 @@
 """Each rank's peak memory under `fully_shard`, on gloo processes with a CPU mesh.
 
-    for ranks in 1 2 4 8; do torchrun --nproc-per-node=$ranks -m benchmarks.sharding; done
+    for ranks in 1 2 4; do torchrun --nproc-per-node=$ranks -m benchmarks.sharding; done
 
 Every rank has a batch of the same size, so only sharding can lower the figure. It is the largest over the ranks, and
 holds the rank's share of the parameters, `.grad` and the results.
@@ -44,7 +44,7 @@ def step(model: nn.Module, *extensions) -> None:
 
 def peak_bytes(meter: HostMeter, *extensions) -> float:
     step(sharded_decoder(width=8, depth=1), *extensions)  # What is imported or cached once belongs to no step.
-    model = sharded_decoder(width=512, depth=24)
+    model = sharded_decoder(width=512, depth=12)
     held = sum(parameter.to_local().nbytes for parameter in model.parameters())
     peak = torch.tensor(held + meter.peak_bytes(partial(step, model, *extensions))[0])
     dist.all_reduce(peak, dist.ReduceOp.MAX)
