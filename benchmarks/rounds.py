@@ -7,6 +7,8 @@ from collections.abc import Callable
 PLAIN = "plain"
 TURN = 0.06  # Seconds. A shorter step is repeated within its turn, so that it meets warm caches.
 FIRST_TURN = 0.15  # The interpreter needs some tens of short steps to reach its speed.
+# A virtual machine gives idle pages back to its host, so the step after a wait pays about a second for each gigabyte.
+LONG_STEP = 4  # Seconds. A turn has a second step unless the first took longer.
 PAUSE = 0.015  # After a turn, until its threads stop spinning.
 
 

@@ -13,7 +13,7 @@ from benchmarks.isolation import time_limit
 from benchmarks.meters import METERS
 from benchmarks.quantities import QUANTITIES, STATISTICS, Group
 from benchmarks.reference import Reference
-from benchmarks.rounds import FIRST_TURN, PAUSE, TURN
+from benchmarks.rounds import FIRST_TURN, LONG_STEP, PAUSE, TURN
 from benchmarks.workloads import WORKLOADS, Task
 
 COMPILE_LIMIT = 600  # Seconds.
@@ -59,8 +59,10 @@ class Trial:
         """The best time of the step."""
         end, self._turn = time.perf_counter() + self._turn, TURN
         best = self._meter.seconds(self._step)
-        while time.perf_counter() < end:
+        again = best < LONG_STEP
+        while again:
             best = min(best, self._meter.seconds(self._step))
+            again = time.perf_counter() < end
         time.sleep(PAUSE)
         return best
 
