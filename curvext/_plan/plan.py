@@ -247,9 +247,15 @@ class _Planner:
             )
         if (late := self.cut.late or op) is not None:
             names = self.graph.names_in(reach_of(Edge(s, 0) for s in [late, *late.sources] if not s.has_data))
+            remedy = (
+                "A custom function takes it and returns the reduced loss, as a fused or chunked head does. Compute the "
+                "logits and the loss with ordinary operations"
+                if late.is_foreign
+                else "Apply it to each sample's loss before the reduction"
+            )
             return UnsupportedError(
                 f"{', '.join(names)} enters {self.graph.locate(late)} where samples can no longer be told apart. "
-                "Apply it to each sample's loss before the reduction, or leave it out with backward(inputs=...)."
+                f"{remedy}, or leave it out with backward(inputs=...)."
             )
         shapes = " and ".join(str(list(edge.shape)) for edge in self.cut.predictions)
         return InputError(
