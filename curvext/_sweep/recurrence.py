@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curvext._kernels.memory import output
 from curvext._torch.nodes import output_device, output_shape
@@ -72,7 +73,8 @@ class Stack(NamedTuple):
         return steps.transpose(-3, -2) if self.batch_first else steps
 
 
-Maps = dict[int, list[tuple[Tensor, Tensor]]]  # For the number of a weight: its inputs and outputs, step by step.
+# For the number of a weight: its inputs and outputs, step by step. An edge lets the output itself be freed.
+Maps = dict[int, list[tuple[Tensor, GradientEdge]]]
 
 
 def unroll(
@@ -94,7 +96,7 @@ def unroll(
             tensor, weights[number], weights[number + 2] if stack.has_biases and number % each < 2 else None
         )
         if maps is not None:
-            maps.setdefault(number, []).append((tensor, mapped if mapped.requires_grad else mapped.requires_grad_()))
+            maps.setdefault(number, []).append((tensor, get_gradient_edge(mapped.requires_grad_())))
         return mapped
 
     def scan(i: int, x: Tensor, backwards: bool) -> Tensor:
@@ -151,9 +153,8 @@ class Unrolled:
         # Where a cell adds its two linear maps, they have the same cotangent.
         twins = [] if self.stack.cell is gru else [number for number in self._maps if number % self._each == 1]
         maps = {number: steps for number, steps in self._maps.items() if number not in twins}
-        wanted = [*self._inputs, *(mapped for steps in maps.values() for _, mapped in steps)]
-        options: dict[str, Any] = {"retain_graph": True, "create_graph": self.is_attached, "materialize_grads": True}
-        found = [torch.autograd.grad(outputs, wanted, column, **options) for column in zip(*columns)]
+        wanted = [*map(get_gradient_edge, self._inputs), *(edge for steps in maps.values() for _, edge in steps)]
+        found = [self._gradients(outputs, wanted, column) for column in zip(*columns)]
         self._cotangents, start = cotangents, len(self._inputs)
         self._pulled = {self.stack.first_input + i: torch.stack([each[i] for each in found]) for i in range(start)}
         for number, steps in maps.items():
@@ -162,6 +163,13 @@ class Unrolled:
             start += len(steps)
         for slot in (self.stack.first_weight + number for number in twins):
             self._pulled[slot] = self._pulled[slot - 1]
+
+    def _gradients(self, outputs: State, wanted: list[GradientEdge], column: State) -> list[Tensor]:
+        options: dict[str, Any] = {"retain_graph": True, "create_graph": self.is_attached, "allow_unused": True}
+        return [
+            outputs[0].new_zeros(output_shape(edge.node, edge.output_nr)) if gradient is None else gradient
+            for edge, gradient in zip(wanted, torch.autograd.grad(outputs, wanted, column, **options))
+        ]
 
     def sides(self, slot: int) -> tuple[Tensor, Tensor | None]:
         """For a weight's slot: the cotangents `[V, rows, out]` and the inputs `[rows, in]`. A bias has no inputs."""
