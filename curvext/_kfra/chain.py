@@ -10,6 +10,7 @@ from curvext._reductions.input_factor import MAX_DIM
 from curvext._samples.owners import along, merged, reshaped
 from curvext._sweep.ops import Edge, below
 from curvext._sweep.sweep import Step
+from curvext._torch import kinds
 
 
 class Link(NamedTuple):
@@ -29,6 +30,8 @@ def find_chain(graph: ModelGraph, plan: Plan) -> list[Link]:
         refuse("the loss reads several predictions")
     if plan.reused:
         refuse(f"{graph.names_in(plan.reused)[0]} is used more than once")
+    if recurrent := [op for op in plan.uses if op.kind == kinds.RECURRENCE]:
+        refuse(f"{graph.locate(recurrent[0])} uses its weights at every step")
     loose = set(plan.cut.predictions)
     steps: list[Step] = []
     copies = [step for step in plan.steps if not step[0].has_data]  # Of a parameter, one for each sample.

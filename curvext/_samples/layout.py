@@ -17,6 +17,7 @@ from curvext._samples.follow import follow
 from curvext._samples.inquiry import Check, Inquiry
 from curvext._samples.owners import NOBODY, Owners, all_owned, merged, moved
 from curvext._samples.proof import doubts_of
+from curvext._samples.sequences import across_sequences
 from curvext._samples.tape import Holding, Rank
 from curvext._sweep.graph import Graph
 from curvext._sweep.ops import Edge, Op
@@ -175,6 +176,8 @@ class Search:
                     claims[edge.op].append(_Claim(op, edge.output, None))
             if outputs is None:
                 continue
+            if not self._coupling and _steps_through_samples(op, outputs):
+                raise Mixing(op)
             layout.owned.add(op)
             layout.owners.update((edge, found) for edge, found in zip(op.outputs, outputs) if found)
             for slot, claimed in self._flow(op, outputs, inquiry).items():
@@ -237,6 +240,12 @@ class Search:
             or (claim.consumer.kind in _NORMALIZERS and claim.consumer.shape == op.shapes[claim.output])
             for claim in claims
         )
+
+
+def _steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
+    """A fused recurrence mixes within its node, so no input need object."""
+    given = {place: owners for place, owners in enumerate(outputs) if owners}
+    return op.kind == kinds.RECURRENCE and op.has_data and across_sequences(op, given) is None
 
 
 def _is_proven(attempt: Layout | Mixing) -> bool:

@@ -1,6 +1,7 @@
 """Mixing of samples is refused where a gradient crosses it, and counts as data elsewhere."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from curvext import (
 )
 from curvext.extensions import (
     KFAC,
+    KFRA,
     BatchDiagGGNExact,
     BatchGrad,
     BatchL2Grad,
@@ -178,6 +180,30 @@ def test_a_wrong_batch_first_is_refused_and_batch_dim_is_the_remedy(layer, place
     remedied, (x, y) = extend(copy.deepcopy(model), batch_dim=1), batch(steps)
     assert_refused(model, sample_losses(extend(model)(x), y).sum(), BatchGrad(), "mixes the samples", "batch_dim")
     assert_grad_batch_is_right(remedied, sample_losses(remedied(x.transpose(0, 1)).transpose(0, 1), y))
+
+
+FUSED = {"LSTM": partial(nn.LSTM, 4, 2), "bidirectional GRU": partial(nn.GRU, 4, 1, bidirectional=True)}
+
+
+@pytest.mark.parametrize("steps", [2, N])
+@pytest.mark.parametrize("layer", FUSED)
+def test_a_fused_first_layer_that_steps_through_the_samples_is_refused(layer, steps):
+    """No gradient reaches its input, so only the layer's own layout shows the mixing."""
+    model = extend(Net(lambda self, x: self.f(x)[0], f=FUSED[layer]()).float())
+    x = torch.randn(N, steps, 4, dtype=torch.float32)
+    assert_refused(model, model(x).square().sum(), BatchGrad(), "mixes the samples", "batch_dim")
+    model.zero_grad()
+    with extract(BatchGrad(), allow_coupling=True):
+        model(x).square().sum().backward()
+    for parameter in model.parameters():
+        assert_close(parameter.grad_batch.sum(0), parameter.grad)
+
+
+@pytest.mark.parametrize("layer", FUSED)
+def test_kfra_refuses_a_fused_recurrent_layer(layer):
+    model = extend(Net(lambda self, x: self.f(x)[0][:, -1], f=FUSED[layer](batch_first=True)).float())
+    loss = F.cross_entropy(model(torch.randn(N, 3, 4, dtype=torch.float32)), torch.randint(2, (N,)))
+    assert_refused(model, loss, KFRA(), "chain")
 
 
 AS_DATA = {
