@@ -9,11 +9,22 @@ import torch
 
 import curvext
 
+# The modules that exist for one library, which curvext does not require.
+OPTIONAL = {
+    "curvext.integrations.laplace": "laplace",
+    "curvext.integrations.transformers": "transformers",
+    "curvext.utils.examples": "torchvision",
+}
+
 package = Path(curvext.__file__).parent
 assert package.parent.samefile(sysconfig.get_path("purelib")), f"curvext was imported from {package}"
 assert (package / "py.typed").exists()
 for module in pkgutil.walk_packages(curvext.__path__, "curvext."):
-    importlib.import_module(module.name)
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError as error:
+        if error.name != OPTIONAL.get(module.name):
+            raise
 
 layer, x = curvext.extend(torch.nn.Linear(3, 1)), torch.randn(5, 3)
 with curvext.extract(curvext.extensions.BatchGrad()):
