@@ -61,7 +61,9 @@ def skip_what_the_device_lacks():
         in_package = any(file.is_relative_to(ROOT / "curvext") for file in files)
         if "support float64" in str(error) and not in_package:
             devices.require_float64()
-        if devices.chosen.type == "sim" and re.search("'Sparse(sim|PrivateUse1)' backend|SparseTensorImpl", str(error)):
+        if devices.chosen.type == "sim" and re.search(
+            "'Sparse(sim|PrivateUse1)' backend|Sparse.*TensorImpl", str(error)
+        ):
             pytest.skip("The stand-in has no sparse tensors.")
         raise
 

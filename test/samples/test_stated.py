@@ -73,7 +73,13 @@ def a_list_padded_in_the_block():
 @stated
 def a_list_packed_in_the_block():
     model, items = nn.GRU(4, 2), bags()
-    return model, [items], lambda: by_owner(model(pack_sequence(items, enforce_sorted=False))[1][0])
+
+    def losses():
+        with torch.device("cpu"):  # It makes the lengths on the default device, and wants them on the CPU.
+            packed = pack_sequence(items, enforce_sorted=False)
+        return by_owner(model(packed)[1][0])
+
+    return model, [items], losses
 
 
 def graph_net():
