@@ -292,7 +292,7 @@ class _Planner:
                 f"share out the gradient of {', '.join(self.graph.names_in(op.input(slot).op.reach))}. Freeze it."
             )
         if op.kind == kinds.RECURRENCE:
-            known = {i: self.layout.owners[edge] for i, edge in enumerate(op.outputs) if edge in self.layout.owners}
+            known = [self.layout.owners.get(edge) for edge in op.outputs]
             owners = found[0] if (found := across_sequences(op, known)) else owners
         if owners and rule and (axes := self._row_axes(rule, op, slot)) is not None:
             shape = rule.view(op)

@@ -38,7 +38,7 @@ def flow(
     if op.kind in kinds.PASS_THROUGH:
         return {slot: outputs[slot] for slot in slots if slot < len(outputs) and outputs[slot]}
     if op.kind == kinds.RECURRENCE:
-        layouts = across_sequences(op, {place: owners for place, owners in enumerate(outputs) if owners}) or []
+        layouts = across_sequences(op, outputs) or []
         return dict.fromkeys(slots) | {s: each for s, each in enumerate(layouts, len(op.shapes)) if s in slots}
     masks = by_values and op.kind in kinds.MASKS and len(op.shape) > 2
     whole = _common_layout(op, outputs, n)

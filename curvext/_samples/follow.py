@@ -61,7 +61,7 @@ def by_axes(op: Op, given: Given) -> Sequence[Owners | None] | None:
         return [given.get(output) for output in range(len(op.shapes))]
     if op.kind == kinds.RECURRENCE:
         count = len(op.shapes)
-        return across_sequences(op, {slot - count: owners for slot, owners in given.items() if slot < 2 * count})
+        return across_sequences(op, [given.get(slot) for slot in range(count, 2 * count)])
     aligned = [_along_aligned_axes(op, slot, owners) for slot, owners in given.items()]
     if all(aligned) and (whole := merged(filter(None, aligned))):
         return [whole if len(shape) == len(op.shape) else None for shape in op.shapes]

@@ -244,8 +244,7 @@ class Search:
 
 def _steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
     """A fused recurrence mixes within its node, so no input need object."""
-    given = {place: owners for place, owners in enumerate(outputs) if owners}
-    return op.kind == kinds.RECURRENCE and op.has_data and across_sequences(op, given) is None
+    return op.kind == kinds.RECURRENCE and op.has_data and across_sequences(op, outputs) is None
 
 
 def _is_proven(attempt: Layout | Mixing) -> bool:

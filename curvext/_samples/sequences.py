@@ -1,6 +1,6 @@
 """Layouts through a recurrent layer, in which each sequence keeps to itself."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from curvext._samples.owners import NOBODY, Owners
 from curvext._sweep.ops import Op
 
 
-def across_sequences(op: Op, given: Mapping[int, Owners]) -> list[Owners] | None:
+def across_sequences(op: Op, given: Sequence[Owners | None]) -> list[Owners] | None:
     """Return the layouts of the steps and of each state, from some of them. None means that samples share a sequence.
 
     The inputs and the outputs are laid out alike: 0 stands for the steps, and 1 and 2 for the states.
@@ -20,7 +20,7 @@ def across_sequences(op: Op, given: Mapping[int, Owners]) -> list[Owners] | None
     else:
         by_step = by_state.reshape(-1, 1, 1) if stack.batch_first else by_state
     sequences, owner = [by_step, *[by_state] * stack.states], np.full(count, NOBODY)
-    pairs = [np.broadcast_arrays(sequences[place], owners.ids) for place, owners in given.items()]
+    pairs = [np.broadcast_arrays(sequences[place], owners.ids) for place, owners in enumerate(given) if owners]
     for sequence, ids in pairs:
         np.maximum.at(owner, sequence, ids)
     agree = all(((owner[sequence] == ids) | (ids == NOBODY)).all() for sequence, ids in pairs)
