@@ -1,14 +1,14 @@
 """Per-sample gradients and curvature from one backward pass."""
 
 from curvext import extensions, influence, kronecker
-from curvext._compile.step import compile_step
-from curvext._datasets.accumulate import accumulate
-from curvext._engine.context import backpack, extract
+from curvext._engine.base.errors import AssumptionWarning, SlowPathWarning, UnsupportedError
+from curvext._engine.drivers.compile.step import compile_step
+from curvext._engine.drivers.datasets.accumulate import accumulate
 from curvext._engine.hooks import disable, extend, samples, unextend
-from curvext._errors import AssumptionWarning, SlowPathWarning, UnsupportedError
-from curvext._plan.explanation import explain
-from curvext._rules.user import register_rule
-from curvext._verify.report import verify
+from curvext._engine.plan.explanation import explain
+from curvext._engine.plan.rules.user import register_rule
+from curvext._engine.run.context import backpack, extract
+from curvext.checks._verify import verify
 from curvext.extensions._base import Extension
 from curvext.utils._cleanup import memory_cleanup
 

@@ -10,10 +10,7 @@ from torch.nn import Module
 PACKAGE = Path(__file__).parents[1] / "curvext"
 
 # A room imports only from those before it. Rooms that are not named here come last, and may use each other.
-ROOMS = """
-    _errors _table _options _torch _ranks _kernels _sweep _samples _record _forms _reductions _rules _plan _curvature
-    _kfra _engine _datasets extensions _verify
-""".split()  # noqa: SIM905
+ROOMS = ["base", "forms", "graph", "samples", "plan", "curvature", "run", "hooks", "drivers", "extensions"]
 NOT_TORCHS = {"_replace", "_asdict", "_fields", "_getframe"}  # Python's own.
 
 
@@ -24,7 +21,7 @@ def all_nodes():
 
 
 def room_of(path):
-    return path.parts[0].removesuffix(".py")
+    return path.parts[path.parts[0] == "_engine"].removesuffix(".py")
 
 
 def every(kind):
@@ -50,7 +47,9 @@ def test_imports_run_one_way():
     upward = [
         f"{path}: {name}"
         for path, name, node in imports()
-        if name.startswith("curvext.") and node not in for_types and level[name.split(".")[1]] > level[room_of(path)]
+        if name.startswith("curvext.")
+        and node not in for_types
+        and level[room_of(Path(*name.split(".")[1:]))] > level[room_of(path)]
     ]
     assert upward == []
     assert set(ROOMS) <= {room_of(path) for path, _ in every(ast.Module)}
@@ -59,9 +58,9 @@ def test_imports_run_one_way():
 
 def test_private_names_of_torch_are_in_one_room():
     """A private attribute is taken for torch's unless code outside that room defines it."""
-    own = NOT_TORCHS | {node.name for path, node in every(ast.FunctionDef) if room_of(path) != "_torch"}
+    own = NOT_TORCHS | {node.name for path, node in every(ast.FunctionDef) if "torch" not in path.parts}
     for path, node in every(ast.Attribute | ast.Name):
-        if isinstance(node.ctx, ast.Store) and room_of(path) != "_torch":
+        if isinstance(node.ctx, ast.Store) and "torch" not in path.parts:
             own.add(node.attr if isinstance(node, ast.Attribute) else node.id)
     unknown = [(p, node) for p, node in every(ast.Attribute) if is_private(node.attr) and node.attr not in own]
     # What `self` inherits is torch's only in a module.
@@ -69,4 +68,4 @@ def test_private_names_of_torch_are_in_one_room():
     found += [
         (p, name) for p, name, _ in imports() if name.startswith("torch.") and any(map(is_private, name.split(".")))
     ]
-    assert [f"{path}: {name}" for path, name in found if room_of(path) != "_torch"] == []
+    assert [f"{path}: {name}" for path, name in found if "torch" not in path.parts] == []

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from curvext import UnsupportedError, extend
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC, Variance
 from curvext.optim import KFACPreconditioner
-from test.datasets.problems import gradients, mlp, one_batch, plain_gradients, problem
+from test.engine.drivers.problems import gradients, mlp, one_batch, plain_gradients, problem
 from test.problems.base import Net
 from test.support import damped, load_stored
 from test.trial import dense

@@ -1,1 +1,1 @@
-"""`extend`, `extract`, and the run of one backward pass."""
+"""All that is private, in rooms: base, forms, graph, samples, plan, curvature, run and drivers."""

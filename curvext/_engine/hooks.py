@@ -15,18 +15,18 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from curvext._engine.results import remove_all_results
-from curvext._errors import UnsupportedError
-from curvext._record.inputs import state, stated_layouts, tensors_in
-from curvext._record.marks import MARK, Extended
-from curvext._record.notes import Scored, note
-from curvext._record.recorder import Recorder
-from curvext._rules.user import tap
-from curvext._torch.checkpoints import is_recomputing
-from curvext._torch.modes import leave_mode, push_mode, unintercepted
-from curvext._torch.modules import Loss, modules_of, parameters_in
-from curvext._torch.nodes import next_sequence_number
-from curvext._torch.state import is_transforming, without_compiler
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.checkpoints import is_recomputing
+from curvext._engine.base.torch.modes import leave_mode, push_mode, unintercepted
+from curvext._engine.base.torch.modules import Loss, modules_of, parameters_in
+from curvext._engine.base.torch.nodes import next_sequence_number
+from curvext._engine.base.torch.state import is_transforming, without_compiler
+from curvext._engine.plan.rules.user import tap
+from curvext._engine.run.results import remove_all_results
+from curvext._engine.samples.record.inputs import state, stated_layouts, tensors_in
+from curvext._engine.samples.record.marks import MARK, Extended
+from curvext._engine.samples.record.notes import Scored, note
+from curvext._engine.samples.record.recorder import Recorder
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from curvext._curvature.objective import Objective
-from curvext._curvature.residual import Bends
-from curvext._errors import UnsupportedError
-from curvext._sweep.ops import Edge, Op
-from curvext._sweep.second_order import require_twice_differentiable
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.curvature.objective import Objective
+from curvext._engine.curvature.residual import NonlinearOps
+from curvext._engine.graph.ops import Edge, Op
+from curvext._engine.graph.second_order import require_twice_differentiable
 
 MODIFICATIONS: dict[str, Callable[[Tensor], Tensor]] = {"clip": torch.relu, "abs": torch.abs}
 
@@ -24,7 +24,7 @@ def activation_curvatures(objective: Objective, asker: str, remedy: str) -> Iter
         )
 
     require_twice_differentiable(objective.graph, (op for op in objective.cut.model if op.reach))
-    bends = Bends(objective.plan)
+    bends = NonlinearOps(objective.plan)
     if bends.general:
         raise refusal(next(iter(bends.general)))
     for op, root in bends.roots(objective):

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from curvext._curvature.objective import require_predictions
-from curvext._curvature.sources import GRADIENT, ExactRoot, SampledRoot, Source, Units
-from curvext._datasets.merging import Merger, Parameters
-from curvext._datasets.states import States
-from curvext._engine.quantity import Quantity, Reader
-from curvext._engine.results import SAVEFIELDS
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._forms.convolution import Convolution
-from curvext._kernels.memory import Scratch, chunk_size, spans
-from curvext._options import positive_integer
-from curvext._ranks import Group
-from curvext._reductions.custom import Block, Custom, Outers, called, joined
-from curvext._torch.tensors import tree_leaves, tree_map
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import Group
+from curvext._engine.base.torch.tensors import tree_leaves, tree_map
+from curvext._engine.curvature.objective import require_predictions
+from curvext._engine.curvature.sources import GRADIENT, ExactRoot, OneHotColumns, SampledRoot, Source
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.drivers.datasets.states import States
+from curvext._engine.forms.convolution import Convolution
+from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
+from curvext._engine.forms.reductions.custom import Block, Custom, Outers, called, joined
+from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.results import SAVEFIELDS
+from curvext._engine.run.run import Run
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 Comparison = tuple[Tensor, Tensor] | None  # A part of a result and its reference. An approximation has none.
 SourceName = Literal["gradient", "exact_root", "sampled_root", "jacobian"]
@@ -82,7 +82,7 @@ class Extension(Quantity):
 
     def _request(self, run: Run) -> Reader:
         read = self._states(run, 1.0)
-        return lambda index: called(self, "finish", run.workshop.name_of(index), read(index))
+        return lambda index: called(self, "finish", run.state.name_of(index), read(index))
 
     def _states(self, run: Run, factor: float) -> Reader:
         if self.per_sample or self.source in ("gradient", "jacobian"):
@@ -99,7 +99,7 @@ class Extension(Quantity):
     def _columns_from(self) -> Source:
         if self.source == "sampled_root":
             return SampledRoot(positive_integer(f"{type(self).__name__}.mc_samples", getattr(self, "mc_samples", 1)))
-        return {"gradient": GRADIENT, "exact_root": ExactRoot(), "jacobian": Units()}[self.source]
+        return {"gradient": GRADIENT, "exact_root": ExactRoot(), "jacobian": OneHotColumns()}[self.source]
 
     @property
     def _degree_of_values(self) -> float:

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import GRADIENT, SweptGradient
-from curvext._datasets.merging import Merger, Parameters
-from curvext._datasets.sums import Sum
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._ranks import Group
-from curvext._reductions.clipping import Kept, WeightedTotal
-from curvext._reductions.statistics import Norms
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import Group
+from curvext._engine.curvature.sources import GRADIENT, SweptGradient
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.drivers.datasets.sums import Sum
+from curvext._engine.forms.reductions.clipping import HeldGradients, WeightedTotal
+from curvext._engine.forms.reductions.statistics import Norms
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 def clipped_sum(
@@ -48,7 +48,7 @@ def clipped_sum(
         return weights()[index] if by_parameter else weights()
 
     if is_held:
-        kept = run.need(GRADIENT, Kept)
+        kept = run.need(GRADIENT, HeldGradients)
         return lambda index: kept(index).weighted_total(weights(), drops_zeros)
     totals = run.need(GRADIENT, WeightedTotal, weights_of, drops_zeros)
     if run.graph.lockstep:  # Both are sweeps, which no hook can change.

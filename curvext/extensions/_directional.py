@@ -6,14 +6,14 @@ from math import isqrt
 import torch
 from torch import Tensor
 
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import InputError
-from curvext._forms.convolution import Convolution
-from curvext._kernels.matmul import matmul
-from curvext._kernels.memory import Scratch, chunk_size, spans
-from curvext._ranks import whole
-from curvext._reductions.custom import Block, Outers
+from curvext._engine.base.errors import InputError
+from curvext._engine.base.ranks import whole
+from curvext._engine.forms.convolution import Convolution
+from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
+from curvext._engine.forms.reductions.custom import Block, Outers
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Extension
 
 _SAMPLES = 64  # That share one reading of the directions.

@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from curvext._datasets.concatenation import Concatenation
-from curvext._datasets.merging import Merger, Parameters
-from curvext._datasets.sums import Sum
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._options import chosen_samples, picked, positive_integer, sample_indices
-from curvext._ranks import Group
-from curvext._reductions.statistics import SampleSquares, Squares, Stack
+from curvext._engine.base.arguments import chosen_samples, picked, positive_integer, sample_indices
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import Group
+from curvext._engine.drivers.datasets.concatenation import Concatenation
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.drivers.datasets.sums import Sum
+from curvext._engine.forms.reductions.statistics import SampleSquares, Squares, Stack
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 class _Sampled:

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from curvext._curvature.sources import GRADIENT
-from curvext._datasets.concatenation import Concatenation
-from curvext._datasets.merging import Merger, Parameters
-from curvext._datasets.sums import Sum
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._options import chosen_samples, picked, sample_indices
-from curvext._ranks import Group
-from curvext._reductions.statistics import Dots, Norms, Squares, Stack
-from curvext._reductions.tally import Reduction
+from curvext._engine.base.arguments import chosen_samples, picked, sample_indices
+from curvext._engine.base.ranks import Group
+from curvext._engine.curvature.sources import GRADIENT
+from curvext._engine.drivers.datasets.concatenation import Concatenation
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.drivers.datasets.sums import Sum
+from curvext._engine.forms.reductions.accumulator import Reduction
+from curvext._engine.forms.reductions.statistics import Dots, Norms, Squares, Stack
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 class BatchGrad(Extension):

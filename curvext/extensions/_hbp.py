@@ -7,26 +7,27 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from curvext._datasets.merging import Merger, Parameters
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._forms.factored import Factored
-from curvext._kernels.memory import Scratch, at_least_float32
-from curvext._kernels.moment import Moment
-from curvext._kfra.chain import Link, find_chain
-from curvext._kfra.descent import Descent
-from curvext._ranks import Group
-from curvext._reductions.factors import Factors, Setting
-from curvext._reductions.input_factor import InputFactor, Recipe, SharedMoments, add_sums, position_sums
-from curvext._sweep.ops import Edge
-from curvext._sweep.sweep import add_into
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import Group
+from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.curvature.chain import Link, find_chain
+from curvext._engine.curvature.kfra import Descent
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.forms.factored import Factored
+from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.forms.kernels.moment import Moment
+from curvext._engine.forms.reductions.factors import Factors, Setting
+from curvext._engine.forms.reductions.input_factor import InputFactor, Recipe, SharedMoments, add_sums, position_sums
+from curvext._engine.graph.ops import Edge
+from curvext._engine.graph.sweep import add_into
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 from curvext.extensions._base import Comparison
 from curvext.extensions._kronecker import KroneckerFactors, shared_moments
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -107,7 +108,7 @@ class HBP(KroneckerFactors):
         if not self._averages:
             return run.need(source, Factors, Setting(Recipe(), moments, run.plan.indirect))
         links = find_chain(run.graph, run.plan)
-        descent = Descent(run.objective, links, moments, run.workshop)
+        descent = Descent(run.objective, links, moments, run.state)
         run.before_pass(partial(descent.descend, source, self._residuals(run, links)))
         return descent.result
 

@@ -4,21 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from curvext._curvature.residual import Bends, ResidualRoots, residual_diagonal
-from curvext._curvature.sources import ExactRoot
-from curvext._datasets.concatenation import Concatenation
-from curvext._datasets.merging import Merger, Parameters
-from curvext._datasets.sums import Sum
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._kernels.memory import clone
-from curvext._ranks import Group
-from curvext._reductions.statistics import SampleSquares, Squares
-from curvext._sweep.second_order import require_twice_differentiable
+from curvext._engine.base.ranks import Group
+from curvext._engine.curvature.residual import NonlinearOps, ResidualRoots, residual_diagonal
+from curvext._engine.curvature.sources import ExactRoot
+from curvext._engine.drivers.datasets.concatenation import Concatenation
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.drivers.datasets.sums import Sum
+from curvext._engine.forms.kernels.memory import clone
+from curvext._engine.forms.reductions.statistics import SampleSquares, Squares
+from curvext._engine.graph.second_order import require_twice_differentiable
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 class _HessianDiagonal(Extension):
@@ -30,7 +30,7 @@ class _HessianDiagonal(Extension):
         if self.per_sample:
             run.plan.require_common_samples(type(self).__name__)
         require_twice_differentiable(run.graph, (op for op in run.plan.cut.model if op.reach))
-        reduction, bends = SampleSquares if self.per_sample else Squares, Bends(run.plan)
+        reduction, bends = SampleSquares if self.per_sample else Squares, NonlinearOps(run.plan)
         gauss_newton = run.need(ExactRoot(), reduction)
         swept = run.need(ResidualRoots(), reduction) if bends.steps else None
         slow: dict[int, Tensor] = {}

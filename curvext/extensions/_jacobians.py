@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from curvext._curvature.sources import Units
-from curvext._datasets.concatenation import Concatenation
-from curvext._datasets.merging import Merger, Parameters
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._options import chosen_samples, picked, sample_indices
-from curvext._ranks import Group
-from curvext._reductions.kernel import Kernel
-from curvext._reductions.statistics import Stack
+from curvext._engine.base.arguments import chosen_samples, picked, sample_indices
+from curvext._engine.base.ranks import Group
+from curvext._engine.curvature.sources import OneHotColumns
+from curvext._engine.drivers.datasets.concatenation import Concatenation
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.forms.reductions.kernel import Kernel
+from curvext._engine.forms.reductions.statistics import Stack
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 class Jacobian(Extension):
@@ -46,7 +46,7 @@ class Jacobian(Extension):
         return Concatenation(self, parameters, group, degree=0, column_axis=1)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return result, picked(reference.values(Units())[index].transpose(0, 1), self.subsampling)
+        return result, picked(reference.values(OneHotColumns())[index].transpose(0, 1), self.subsampling)
 
 
 class TangentKernel(Extension):
@@ -64,6 +64,6 @@ class TangentKernel(Extension):
         return run.need(self._source(run), Kernel, run.objective.predictions_per_sample)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        values = reference.values(Units())[index]
+        values = reference.values(OneHotColumns())[index]
         rows = values.reshape(*values.shape[:2], -1)
         return result, torch.einsum("vnp,wmp->nvmw", rows, rows)

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._kfra.chain import find_chain
-from curvext._kfra.descent import Descent
+from curvext._engine.curvature.chain import find_chain
+from curvext._engine.curvature.kfra import Descent
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._base import Extension
 from curvext.extensions._kronecker import shared_moments
 
@@ -23,6 +23,6 @@ class KFRA(Extension):
 
     def _request(self, run: Run) -> Reader:
         source = self._source(run)
-        descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.workshop)
+        descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.state)
         run.before_pass(partial(descent.descend, source, {}))
         return descent.result

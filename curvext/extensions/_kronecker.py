@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor, nn
 
-from curvext._curvature.sources import Source
-from curvext._datasets.factors import FactorSum
-from curvext._datasets.merging import Merger, Parameters
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import InputError
-from curvext._options import positive_integer
-from curvext._ranks import Group
-from curvext._record.notes import Call
-from curvext._reductions.factors import Factors, Setting
-from curvext._reductions.input_factor import MAX_DIM, Recipe, SharedMoments
-from curvext._sweep.parameter_set import NONE, ParameterSet
-from curvext._torch.modules import parameter_table
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import InputError
+from curvext._engine.base.parameter_set import NONE, ParameterSet
+from curvext._engine.base.ranks import Group
+from curvext._engine.base.torch.modules import parameter_table
+from curvext._engine.curvature.sources import Source
+from curvext._engine.drivers.datasets.factors import FactorSum
+from curvext._engine.drivers.datasets.merging import Merger, Parameters
+from curvext._engine.forms.reductions.factors import Factors, Setting
+from curvext._engine.forms.reductions.input_factor import MAX_DIM, Recipe, SharedMoments
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
+from curvext._engine.samples.record.notes import Call
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 Approximation = Literal["expand", "reduce", "backpack"]
 

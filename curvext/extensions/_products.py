@@ -7,30 +7,30 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from curvext._curvature.hessian import Curvature
-from curvext._curvature.jacobian import Jacobian, pull_back
-from curvext._curvature.objective import Objective, require_predictions
-from curvext._curvature.sources import ExactRoot
-from curvext._engine.quantity import Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._forms.base import Form
-from curvext._kernels.memory import Scratch
-from curvext._plan.collector import Collector
-from curvext._plan.model_graph import ModelGraph
-from curvext._sweep.ops import Edge
-from curvext._sweep.second_order import (
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.tensors import version_of
+from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.jacobian import Jacobian, pull_back
+from curvext._engine.curvature.objective import Objective, require_predictions
+from curvext._engine.curvature.sources import ExactRoot
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.graph.ops import Edge
+from curvext._engine.graph.second_order import (
     NoSecondDerivative,
     differentiable_gradients,
     require_twice_differentiable,
 )
-from curvext._sweep.sweep import Bundle, add_into, map_columns, sweep
-from curvext._torch.tensors import version_of
+from curvext._engine.graph.sweep import Bundle, add_into, map_columns, sweep
+from curvext._engine.plan.collector import Collector
+from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.run.quantity import Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.
 

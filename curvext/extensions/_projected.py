@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._forms.convolution import Convolution
-from curvext._kernels.cache import Cache
-from curvext._options import positive_integer
-from curvext._reductions.custom import Block, Outers
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.cache import Cache
+from curvext._engine.forms.convolution import Convolution
+from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext.extensions._base import Extension
 
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # They add to a name, but leave the model what it is.

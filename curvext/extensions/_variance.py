@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import GRADIENT
-from curvext._datasets.merging import Adder, Merger, Parameters
-from curvext._engine.run import Run
-from curvext._engine.sharded import Scattered
-from curvext._ranks import Group, gather, sum_over_ranks
-from curvext._reductions.statistics import Powers, Spread, Total
-from curvext._torch.sharding import is_distributed
+from curvext._engine.base.ranks import Group, gather, sum_over_ranks
+from curvext._engine.base.torch.sharding import is_distributed
+from curvext._engine.curvature.sources import GRADIENT
+from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
+from curvext._engine.forms.reductions.statistics import Powers, Total, VarianceReduction
+from curvext._engine.run.run import Run
+from curvext._engine.run.sharded import Scattered
 from curvext.extensions._base import Comparison, Extension
 from curvext.extensions._gradients import Statistic
 
 if TYPE_CHECKING:
-    from curvext._verify.reference import Reference
+    from curvext.checks._reference import Reference
 
 
 class Variance(Statistic):
     """`variance`, `p`: Σₙ (gₙ − ḡ)² / N, elementwise, with ḡ the mean of the gₙ. It is never negative."""
 
-    savefield, _reduction = "variance", Spread
+    savefield, _reduction = "variance", VarianceReduction
     _merges_ranks = True
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from curvext._sweep.graph import Graph
-from curvext._sweep.second_order import exact_second_derivatives
-from curvext._torch.modes import unintercepted
+from curvext._engine.base.torch.modes import unintercepted
+from curvext._engine.graph.graph import Graph
+from curvext._engine.graph.second_order import exact_second_derivatives
 
 Tensors = Tensor | Iterable[Tensor]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from curvext._datasets.batch import evaluation_mode
-from curvext._datasets.merging import feed_data, trainable
-from curvext._datasets.passes import Data
-from curvext._datasets.weights import LossReduction
-from curvext._ranks import Group, gather
+from curvext._engine.base.ranks import Group, gather
+from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext._engine.drivers.datasets.merging import feed_data, trainable
+from curvext._engine.drivers.datasets.passes import Data
+from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext.influence._batches import Batches
 from curvext.influence._inverse import Inverse
 from curvext.influence._queries import Queries

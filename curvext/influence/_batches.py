@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from curvext._errors import warn
-from curvext._ranks import Group, gather
-from curvext._torch.tensors import tree_leaves
+from curvext._engine.base.errors import warn
+from curvext._engine.base.ranks import Group, gather
+from curvext._engine.base.torch.tensors import tree_leaves
 
 
 class Batches:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._datasets.merging import Parameters
-from curvext._datasets.passes import Data
-from curvext._kernels.memory import chunk_size, spans
+from curvext._engine.drivers.datasets.merging import Parameters
+from curvext._engine.drivers.datasets.passes import Data
+from curvext._engine.forms.kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
 from curvext.kronecker._rotation import Scope, fits_both, partners
 

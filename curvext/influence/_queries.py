@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import GRADIENT
-from curvext._datasets.merging import Adder, Merger
-from curvext._engine.quantity import Quantity
-from curvext._engine.run import Run
-from curvext._kernels.memory import available_bytes
-from curvext._options import positive_integer
-from curvext._ranks import Group, gather
-from curvext._reductions.statistics import Stack
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.ranks import Group, gather
+from curvext._engine.curvature.sources import GRADIENT
+from curvext._engine.drivers.datasets.merging import Adder, Merger
+from curvext._engine.forms.kernels.memory import available_bytes
+from curvext._engine.forms.reductions.statistics import Stack
+from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.run import Run
 from curvext.influence._batches import Batches
 from curvext.influence._inverse import Inverse
 from curvext.kronecker._rotation import Rotation

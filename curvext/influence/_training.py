@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from curvext._curvature.sources import GRADIENT
-from curvext._datasets.merging import Adder, Merger, Parameters
-from curvext._engine.quantity import Quantity
-from curvext._engine.run import Run
-from curvext._forms.base import Form
-from curvext._forms.indexed import Indexed
-from curvext._forms.outer import Outer
-from curvext._kernels.matmul import matmul
-from curvext._ranks import Group, gather, sum_over_ranks
-from curvext._reductions.statistics import Norms
-from curvext._reductions.tally import Place, Reduction, Tally
+from curvext._engine.base.ranks import Group, gather, sum_over_ranks
+from curvext._engine.curvature.sources import GRADIENT
+from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.indexed import Indexed
+from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
+from curvext._engine.forms.reductions.statistics import Norms
+from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.run import Run
 from curvext.extensions import DirectionalGrad
 from curvext.influence._inverse import Inverse
 from curvext.kronecker._rotation import Rotation
@@ -84,11 +84,11 @@ class SelfProducts(_Rows):
 class _WeightedNorms(Reduction):
     """Σᵢ wᵢ gₙᵢ², with flat weights that are looked up by the `id` of the parameter."""
 
-    def __init__(self, tally: Tally, weights_of: Callable[[int], Tensor]) -> None:
-        super().__init__(tally)
+    def __init__(self, accumulator: Accumulator, weights_of: Callable[[int], Tensor]) -> None:
+        super().__init__(accumulator)
         self._weights, self.result_shape = weights_of(id(self.parameter)).to(self.dtype), (self.n,)
 
-    def shortcut(self, form: Form, place: Place) -> bool:
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
         if isinstance(form, Outer) and form.positions == 1:
             left, right = (
                 side.square().to(self.dtype) for side in form.ordered(form.outputs[0, :, 0], form.inputs[:, 0])
@@ -99,7 +99,7 @@ class _WeightedNorms(Reduction):
             self.value = (self._weights.view(form.matrix)[squared.ids] * squared.outputs[0]).sum((1, 2))
         return self.value is not None
 
-    def absorb(self, block: Tensor, columns: slice, samples: slice, place: Place) -> None:
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
         self.value = self.zeros(self.n) if self.value is None else self.value
         rows = block.reshape(samples.stop - samples.start, len(self._weights))
         self.value[samples] = rows.square().to(self.dtype) @ self._weights

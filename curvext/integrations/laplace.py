@@ -16,13 +16,13 @@ from laplace.utils import Kron
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._engine.context import compute
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.forms.reductions.factors import FactorList
+from curvext._engine.forms.reductions.input_factor import MAX_DIM
 from curvext._engine.hooks import extended, samples
-from curvext._engine.quantity import Quantity, Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
-from curvext._reductions.factors import FactorList
-from curvext._reductions.input_factor import MAX_DIM
+from curvext._engine.run.context import compute
+from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.run import Run
 from curvext.extensions import KFAC, KFLR, DiagGGNExact, DiagGGNMC, EmpiricalKFAC, Jacobian, SqrtGGNExact, SqrtGGNMC
 from curvext.utils.kroneckers import kfacs_to_mat
 

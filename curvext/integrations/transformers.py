@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_utils import RemoveColumnsCollator, TrainOutput, get_last_checkpoint
 
-from curvext._datasets.batch import evaluation_mode
-from curvext._errors import UnsupportedError, warn
-from curvext._ranks import Group
+from curvext._engine.base.errors import UnsupportedError, warn
+from curvext._engine.base.ranks import Group
+from curvext._engine.drivers.datasets.batch import evaluation_mode
 from curvext.privacy import PrivacyEngine, poisson_loader
 from curvext.privacy._randomness import fresh_secret, stream, torch_generator
 from curvext.privacy._rows import LABELS, require_unpacked, row_losses, separate_rows

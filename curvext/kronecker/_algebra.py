@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._kernels.matmul import matmul
+from curvext._engine.forms.kernels.matmul import matmul
 from curvext.utils.kroneckers import kfacs_to_mat
 
 _VERSION = 1  # Of a saved block. Those of release 0.1 have none, and the same fields.

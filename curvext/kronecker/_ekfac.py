@@ -8,14 +8,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from curvext._datasets.factors import FactorSum
-from curvext._datasets.merging import Adder, Merger, Parameters, feed_data, trainable
-from curvext._datasets.passes import Data
-from curvext._datasets.weights import LossReduction
-from curvext._engine.run import Run
-from curvext._ranks import Group, sum_over_ranks
-from curvext._reductions.input_factor import MAX_DIM
-from curvext._reductions.statistics import Squares
+from curvext._engine.base.ranks import Group, sum_over_ranks
+from curvext._engine.drivers.datasets.factors import FactorSum
+from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters, feed_data, trainable
+from curvext._engine.drivers.datasets.passes import Data
+from curvext._engine.drivers.datasets.weights import LossReduction
+from curvext._engine.forms.reductions.input_factor import MAX_DIM
+from curvext._engine.forms.reductions.statistics import Squares
+from curvext._engine.run.run import Run
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC, KroneckerFactors
 from curvext.kronecker._algebra import EigenBlock, Kronecker, naming
 from curvext.kronecker._rotation import Rotation, Scope, fits_both, partners

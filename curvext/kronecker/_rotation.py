@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curvext._curvature.sources import Source
-from curvext._engine.run import Run
-from curvext._forms.base import Dense, Form, Lazy
-from curvext._forms.convolution import Convolution
-from curvext._forms.indexed import Indexed
-from curvext._forms.joined import Joined
-from curvext._forms.outer import Outer
-from curvext._kernels.matmul import matmul
-from curvext._kernels.memory import Scratch
-from curvext._reductions.tally import Place, Reduction, Tally
+from curvext._engine.curvature.sources import Source
+from curvext._engine.forms.base import Dense, Form, Lazy
+from curvext._engine.forms.convolution import Convolution
+from curvext._engine.forms.indexed import Indexed
+from curvext._engine.forms.joined import Joined
+from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
+from curvext._engine.run.run import Run
 from curvext.extensions._kronecker import biases_of
 from curvext.kronecker._algebra import EigenBlock
 
@@ -71,19 +71,19 @@ class Rotation:
         by_parameter = {id(parameter): scope for scope in scopes for parameter in scope.parameters}
         self._scopes = [by_parameter[id(parameter)] for parameter in run.parameters]
         self._request, self._unread = (kind, options), Counter(scope.name for scope in self._scopes)
-        self._tallies: dict[str, Tally] = {}
-        self._waiting: dict[str, tuple[Place, dict[bool, Form]]] = {}  # By whether the form is the bias's.
+        self._accumulators: dict[str, Accumulator] = {}
+        self._waiting: dict[str, tuple[ColumnRange, dict[bool, Form]]] = {}  # By whether the form is the bias's.
         for index, (scope, parameter) in enumerate(zip(self._scopes, run.parameters)):
             if parameter is scope.weight:
-                tally = self._tallies[scope.name] = Tally(parameter, run.workshop, index)
-                tally.shape = scope.shape
-                tally.need(self._request)
+                accumulator = self._accumulators[scope.name] = Accumulator(parameter, run.state, index)
+                accumulator.shape = scope.shape
+                accumulator.need(self._request)
         run.need(source, _Relay, self)
 
-    def add(self, index: int, parameter: Tensor, form: Form, place: Place) -> None:
+    def add(self, index: int, parameter: Tensor, form: Form, place: ColumnRange) -> None:
         scope = self._scopes[index]
         if scope.bias is None:
-            self._tallies[scope.name].add(_rotate(form, scope.block), place)
+            self._accumulators[scope.name].add(_rotate(form, scope.block), place)
             return
         if scope.name in self._waiting and self._waiting[scope.name][0] != place:
             self._flush(scope)
@@ -94,7 +94,7 @@ class Rotation:
 
     def _flush(self, scope: Scope) -> None:
         place, forms = self._waiting.pop(scope.name)
-        self._tallies[scope.name].add(_rotate(_join(scope, forms.get(False), forms.get(True)), scope.block), place)
+        self._accumulators[scope.name].add(_rotate(_join(scope, forms.get(False), forms.get(True)), scope.block), place)
 
     def finished(self, index: int) -> Iterator[tuple[Scope, Tensor]]:
         """Note that a parameter is final. If it was the last of its scope, yield that with its result."""
@@ -103,17 +103,17 @@ class Rotation:
         if not self._unread[scope.name]:
             if scope.name in self._waiting:
                 self._flush(scope)
-            yield scope, self._tallies.pop(scope.name).reductions[self._request].result()
+            yield scope, self._accumulators.pop(scope.name).reductions[self._request].result()
 
 
 class _Relay(Reduction):
     """Passes the forms on to a rotation."""
 
-    def __init__(self, tally: Tally, rotation: Rotation) -> None:
-        super().__init__(tally)
+    def __init__(self, accumulator: Accumulator, rotation: Rotation) -> None:
+        super().__init__(accumulator)
         self._rotation, self.result_shape = rotation, (0,)
 
-    def shortcut(self, form: Form, place: Place) -> bool:
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
         self._rotation.add(self.index, self.parameter, form, place)
         return True
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
-from curvext._datasets.batch import scratch_buffers
-from curvext._datasets.passes import Data, Forward
-from curvext._datasets.weights import LossReduction, coarsest_epsilon
-from curvext._errors import UnsupportedError
-from curvext._options import positive_integer
-from curvext._ranks import gather, sum_over_ranks
-from curvext._torch.modules import Dropout
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import gather, sum_over_ranks
+from curvext._engine.base.torch.modules import Dropout
+from curvext._engine.drivers.datasets.batch import scratch_buffers
+from curvext._engine.drivers.datasets.passes import Data, Forward
+from curvext._engine.drivers.datasets.weights import LossReduction, coarsest_epsilon
 from curvext.operators import _minres
 from curvext.operators._products import fisher_product, ggn_product, hessian_product
 

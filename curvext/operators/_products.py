@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._curvature.hessian import Curvature
-from curvext._curvature.jacobian import Jacobian, pull_back
-from curvext._curvature.objective import Objective, require_predictions, seed_columns
-from curvext._engine.hooks import extended
-from curvext._plan.audit import audit
-from curvext._plan.cut import Cut
-from curvext._plan.explanation import warn_of_assumptions
-from curvext._plan.model_graph import ModelGraph
-from curvext._plan.plan import make_plan
-from curvext._sweep.second_order import (
+from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.jacobian import Jacobian, pull_back
+from curvext._engine.curvature.objective import Objective, require_predictions, seed_columns
+from curvext._engine.graph.second_order import (
     differentiable_gradients,
     require_twice_differentiable,
 )
+from curvext._engine.hooks import extended
+from curvext._engine.plan.audit import audit
+from curvext._engine.plan.cut import Cut
+from curvext._engine.plan.explanation import warn_of_assumptions
+from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.plan.plan import make_plan
 
 Product = Callable[[Sequence[Tensor]], list[Tensor]]
 

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from curvext._engine.context import compute
-from curvext._engine.quantity import Quantity, Reader
-from curvext._engine.run import Run
-from curvext._errors import UnsupportedError
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.run.context import compute
+from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.run import Run
 from curvext.extensions._clipping import clipped_sum
 from curvext.privacy._separation import require_one_loss_each
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._compile.variants import Compiled, Outcome
-from curvext._datasets.batch import Batch
+from curvext._engine.drivers.compile.variants import Compiled, Outcome
+from curvext._engine.drivers.datasets.batch import Batch
 
 Sums = dict[Tensor, Tensor]
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import InputError, UnsupportedError, warn
+from curvext._engine.base.ranks import Group
+from curvext._engine.base.torch.sharding import is_sharded
 from curvext._engine.hooks import extend
-from curvext._errors import InputError, UnsupportedError, warn
-from curvext._options import positive_integer
-from curvext._ranks import Group
-from curvext._torch.sharding import is_sharded
 from curvext.privacy._accounting import (
     ACCOUNTANTS,
     History,

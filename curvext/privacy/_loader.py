@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, default_collate
 
-from curvext._errors import warn
-from curvext._options import positive_integer
-from curvext._ranks import Group, gather
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import warn
+from curvext._engine.base.ranks import Group, gather
 from curvext.privacy._empty import empty_batch
 from curvext.privacy._randomness import fresh_secret, require_generator, stream
 

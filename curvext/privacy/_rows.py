@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._errors import UnsupportedError
+from curvext._engine.base.errors import UnsupportedError
 
 IGNORED = -100
 LABELS = "labels", "shift_labels"

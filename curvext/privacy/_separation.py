@@ -1,21 +1,13 @@
 """Refusing all that can be seen to let one sample change another's gradient, or reach the model past the noise."""
 
-from weakref import WeakKeyDictionary
-
-import numpy as np
 from torch import nn
 
-from curvext._engine.run import Run
-from curvext._errors import InputError, UnsupportedError
-from curvext._plan.cut import Cut
-from curvext._plan.explanation import assumptions
-from curvext._plan.reading import STATE_THEM
-from curvext._samples.flow import flow
-from curvext._samples.inquiry import Check, Inquiry, still_hold
-from curvext._samples.owners import NOBODY, Owners, along, merged
-from curvext._torch.modules import BatchNorm
-
-_separate: WeakKeyDictionary[Cut, list[Check]] = WeakKeyDictionary()  # Losses that passed, and what that rested on.
+from curvext._engine.base.errors import InputError, UnsupportedError
+from curvext._engine.base.torch.modules import BatchNorm
+from curvext._engine.plan.explanation import assumptions
+from curvext._engine.plan.losses import each_loss_reads_one_sample
+from curvext._engine.plan.reading import STATE_THEM
+from curvext._engine.run.run import Run
 
 
 def require_no_side_channel(model: nn.Module, n: int) -> None:
@@ -49,40 +41,9 @@ def require_one_loss_each(run: Run, count: int) -> None:
             f"scale_grad_by_freq in {run.graph.locate(op)} divides by counts over the whole batch, so one sample "
             "changes the others' gradients. Turn it off."
         )
-    checks = _separate.get(run.plan.cut)
-    if count > 1 and (checks is None or not still_hold(checks, run.graph)):
-        inquiry = Inquiry(run.graph)
-        if not _each_reads_one_sample(run, inquiry):
-            raise UnsupportedError(
-                "The losses mix the samples: one of them depends on several samples' predictions, as with a "
-                "contrastive or a balancing loss, so one sample could move the sum by more than max_norm. Compute "
-                "each loss from its own sample alone."
-            )
-        _separate[run.plan.cut] = inquiry.checks
-
-
-def _each_reads_one_sample(run: Run, inquiry: Inquiry) -> bool:
-    """Follow each loss down to the predictions.
-
-    The Hessian would not do: a balancing loss is linear in the predictions, with weights that all samples set.
-    """
-    plan = run.plan
-    readers = {run.graph.roots[0]: along(1, 0, run.n)}
-    for op, slots in plan.cut.steps:
-        outputs = [readers.get(edge) for edge in op.outputs]
-        slots = [slot for slot in slots if op.input(slot).op.has_data and 0 not in op.input(slot).shape]
-        for slot, found in (flow(inquiry, op, outputs, slots, run.n) if any(outputs) else {}).items():
-            edge = op.input(slot)
-            if found is None or (joint := merged([found, readers.get(edge, found)])) is None:
-                return False
-            if joint.present:
-                readers[edge] = joint
-    read = (edge for edge in plan.cut.predictions if edge in readers and edge in plan.layout.owners)
-    pairs = set().union(*(_pairs(readers[edge], plan.layout.owners[edge], run.n) for edge in read))
-    return len(pairs) == len({loss for loss, _ in pairs})
-
-
-def _pairs(losses: Owners, samples: Owners, n: int) -> set[tuple[int, int]]:
-    """Return which loss reads which sample. The losses may come in any order."""
-    codes = (losses.ids.astype(np.int64) * n + samples.ids)[(losses.ids != NOBODY) & (samples.ids != NOBODY)]
-    return {divmod(code, n) for code in np.unique(codes).tolist()}
+    if count > 1 and not each_loss_reads_one_sample(run.graph, run.plan):
+        raise UnsupportedError(
+            "The losses mix the samples: one of them depends on several samples' predictions, as with a "
+            "contrastive or a balancing loss, so one sample could move the sum by more than max_norm. Compute "
+            "each loss from its own sample alone."
+        )

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.utils.weak import WeakIdKeyDictionary
 
-from curvext._errors import UnsupportedError
-from curvext._torch.tensors import version_of
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.tensors import version_of
 from curvext.privacy._shards import local, stored_parameters
 
 Release = Callable[[], Mapping[Tensor, Tensor]]  # Ends a batch, and gives each parameter's private gradient.

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from curvext import Extension, UnsupportedError, accumulate, extend, extract, unextend, verify
 from curvext import extensions as ext
-from curvext._kernels import memory
-from test.datasets.problems import cut, one_batch, problem
+from curvext._engine.forms.kernels import memory
+from test.engine.drivers.problems import cut, one_batch, problem
 from test.kronecker.test_ekfac import other_convolutions, tied
 from test.support import batch, mlp, run, table_rows
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from curvext import accumulate, extend, extract
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
 from curvext.kronecker import ekfac
-from test.datasets.problems import token_loss
+from test.engine.drivers.problems import token_loss
 from test.problems.base import Net
 from test.support import assert_refused, name_of
 

@@ -8,11 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from curvext import UnsupportedError, accumulate, extend, extract, samples, verify
-from curvext._forms.factored import MatrixProduct
-from curvext._forms.indexed import Indexed
-from curvext._kernels import memory
+from curvext._engine.forms.factored import MatrixProduct
+from curvext._engine.forms.indexed import Indexed
+from curvext._engine.forms.kernels import memory
 from curvext.extensions import DirectionalGrad, Jacobian, ProjectedGrad, TangentKernel
-from test.datasets.problems import cut, one_batch, problem
+from test.engine.drivers.problems import cut, one_batch, problem
 from test.problems.base import InputFirst
 from test.reference import projection
 from test.support import Step, assert_refused, batch, gradients_by_loop, load_stored, mlp, results, sample_losses
@@ -135,7 +135,7 @@ def test_every_route_to_the_kernel(positions, chunk, device):
     rows = [j.view(3, 2 * positions, -1) for j in gradients_by_loop(output.flatten(), list(model.parameters()))]
     with (
         patch.dict(memory._CHUNK, {device: chunk}),
-        patch("curvext._reductions.kernel._TILE", chunk),
+        patch("curvext._engine.forms.reductions.kernel._TILE", chunk),
         extract(TangentKernel()),
     ):
         output.backward(torch.randn_like(output))

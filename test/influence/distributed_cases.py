@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from curvext.influence import scores, self_scores
 from curvext.kronecker import ekfac
-from test.datasets.problems import cut
-from test.datasets.sharded_cases import averaged, setting, sharded
+from test.engine.drivers.problems import cut
+from test.engine.drivers.sharded_cases import averaged, setting, sharded
 
 
 def equal_those_of_one_process(wrap, border):

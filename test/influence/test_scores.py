@@ -14,7 +14,7 @@ from curvext import UnsupportedError, accumulate
 from curvext.extensions import KFLR, DiagGGNExact
 from curvext.influence import _queries, scores, self_scores
 from curvext.kronecker import Kronecker, ekfac
-from test.datasets.problems import cut, problem
+from test.engine.drivers.problems import cut, problem
 from test.influence.reference import gradients, products, with_biases
 from test.kronecker.test_ekfac import other_convolutions, tied
 from test.support import live_tensors

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from curvext import accumulate
 from curvext.extensions import KFLR, BatchGrad, EmpiricalKFAC
 from curvext.kronecker import Kronecker, ekfac
-from test.datasets.problems import cut, labels, one_batch, problem, token_loss
+from test.engine.drivers.problems import cut, labels, one_batch, problem, token_loss
 from test.influence.reference import with_biases
 from test.support import assert_behaves_like, damped
 

@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from curvext import UnsupportedError
-from curvext._ranks import gather, whole
+from curvext._engine.base.ranks import gather, whole
 from curvext.privacy import poisson_loader
 from test.privacy.support import MAX_NORM, clipped_by_loop, private, seeded
 from test.privacy.test_loader import assert_independent_coins, inclusions

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from curvext import UnsupportedError
-from test.compile.test_step import Counting
+from test.engine.drivers.test_compile import Counting
 from test.privacy.support import CLIPPINGS, clipped_by_loop, private, released
 from test.support import batch, mlp, sample_losses
 

@@ -1,0 +1,1 @@
+"""Errors, argument checks, caches, ranks, and what curvext knows of torch's insides."""

@@ -1,0 +1,1 @@
+"""What calls a pass: over a data set, or compiled."""

@@ -1,0 +1,128 @@
+"""`compile_step`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from curvext._engine.base.torch.state import Untraceable
+from curvext._engine.base.torch.tensors import tree_flatten, tree_unflatten
+from curvext._engine.drivers.compile.variants import Compiled, Outcome
+from curvext._engine.drivers.datasets.batch import Batch
+from curvext._engine.hooks import extended
+from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.run.context import execute, extract, require_extensions
+from curvext._engine.run.gradient_pass import BackwardCall
+from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.results import remove_results
+from curvext._engine.run.run import Run
+
+
+def compile_step(
+    model: nn.Module, loss_fn: Callable[[Any, Any], Tensor], *extensions: Quantity, **options: Any
+) -> Callable[[Any, Any], Tensor]:
+    """Return `step(inputs, targets)`: a forward pass and `backward()` under `extract`, as one compiled graph.
+
+    The step adds to `.grad`, sets the extensions' attributes and returns the detached loss. The first batch of each
+    shape and mode is run eagerly and then compiled. What cannot be traced stays eager, with one warning that says why.
+
+    Args:
+        model: Extended or not. A dict reaches it as `**inputs`, a tuple or list as `*inputs`.
+        loss_fn: `loss_fn(output, targets)` is the scalar loss.
+        *extensions: As for `extract`.
+        **options: For `torch.compile`.
+    """
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise TypeError(f"compile_step takes an nn.Module with parameters first, not {type(model).__name__}.")
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of the output and the targets, not {loss_fn!r}.")
+    require_extensions(extensions)
+    return _Step(model, loss_fn, extensions, options)
+
+
+class _Destinations(NamedTuple):
+    """Where a step's tensors go, after the loss: first to `.grad`, then to attributes.
+
+    Attributes:
+        results: Each parameter and attribute, with the number of tensors and how they nest, if there are several.
+        frozen: The parameters whose stale attributes are removed.
+    """
+
+    leaves: list[Tensor]
+    results: list[tuple[Tensor, str, int, Any]]
+    frozen: list[Tensor]
+
+
+class _Step(Compiled[_Destinations]):
+    """What `compile_step` returns."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable, extensions: Sequence[Quantity], options: dict) -> None:
+        super().__init__(model, [loss_fn, *map(vars, extensions)], options)
+        self._loss_fn, self._extensions = loss_fn, extensions
+        self._savefields = [extension.savefield for extension in extensions]
+
+    def _eagerly(self, batch: Batch) -> Tensor:
+        with extended(self._model):
+            loss = batch.loss(self._model, self._loss_fn)
+            with extract(*self._extensions):
+                loss.backward()
+        return loss.detach()
+
+    @torch.enable_grad()
+    def _purely(self, batch: Batch, end_of_forward: Callable[[], None]) -> Outcome[_Destinations]:
+        with extended(self._model):
+            loss = batch.loss(self._model, self._loss_fn)
+            end_of_forward()
+            graph, collection = ModelGraph([loss]), _Collection(self._extensions)
+            call = BackwardCall([loss], [torch.ones_like(loss)], graph.variables, options={"allow_unused": True})
+            gradients = execute(graph, call, lambda _: [collection], stores=False)
+        pairs = [(leaf, gradient) for leaf, gradient in zip(graph.variables, gradients) if gradient is not None]
+        tensors = [g if g.stride() == leaf.stride() else torch.empty_like(leaf).copy_(g) for leaf, g in pairs]
+        frozen = [parameter for parameter in graph.all_parameters if not parameter.requires_grad]
+        destinations = _Destinations([leaf for leaf, _ in pairs], collection.results, frozen)
+        return [loss, *tensors, *collection.tensors], destinations
+
+    def _apply(self, tensors: Sequence[Tensor], meaning: _Destinations) -> Tensor:
+        place = 1 + len(meaning.leaves)
+        for leaf, gradient in zip(meaning.leaves, tensors[1:place]):
+            if leaf.grad is None:
+                leaf.grad = gradient
+            else:
+                leaf.grad.detach().add_(gradient)
+        for parameter, savefield, count, structure in meaning.results:
+            if structure is None or structure is list:
+                value = tensors[place] if structure is None else list(tensors[place : place + count])
+            else:
+                value = tree_unflatten(tensors[place : place + count], structure)
+            parameter.__dict__[savefield], place = value, place + count
+        for parameter in meaning.frozen:
+            if parameter.__dict__:
+                remove_results(parameter, self._savefields)
+        return tensors[0]
+
+
+class _Collection(Quantity):
+    """Lists the tensors of some extensions' results."""
+
+    def __init__(self, extensions: Sequence[Quantity]) -> None:
+        self.savefield, self._extensions = "compiled results", extensions
+        self.tensors: list[Tensor] = []
+        self.results: list[tuple[Tensor, str, int, Any]] = []
+
+    def _request(self, run: Run) -> Reader:
+        parameters, readers = run.parameters, {each.savefield: each._request(run) for each in self._extensions}
+
+        def read(index: int) -> None:
+            for savefield, reader in readers.items():
+                value = reader(index)
+                is_list = isinstance(value, list) and all(isinstance(item, Tensor) for item in value)
+                tensors, structure = (list(value), list) if is_list else tree_flatten(value)
+                if not all(isinstance(tensor, Tensor) for tensor in tensors):
+                    raise Untraceable(f"{savefield} is not made of tensors")
+                self.tensors += tensors
+                self.results.append(
+                    (parameters[index], savefield, len(tensors), None if isinstance(value, Tensor) else structure)
+                )
+
+        return read

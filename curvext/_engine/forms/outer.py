@@ -1,0 +1,107 @@
+"""Gradients that are sums of outer products over positions: gₙ = Σₜ sₙₜ aₙₜᵀ."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvext._engine.base.cache import on_device
+from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.forms.base import Form, masked, squared_lengths
+from curvext._engine.forms.factored import MatrixProduct
+from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
+from curvext._engine.forms.sides import Side, Vectors
+
+
+class Outer(MatrixProduct):
+    """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
+
+    def __init__(self, outputs: Tensor, inputs: Tensor, counts: np.ndarray, inputs_first: bool = False) -> None:
+        self.outputs, self.inputs = at_least_float32(outputs), at_least_float32(inputs)
+        if self.outputs.dtype != self.inputs.dtype:
+            self.outputs, self.inputs = self.outputs.double(), self.inputs.double()
+        self.counts, self.inputs_first, self.positions = counts, inputs_first, inputs.shape[1]
+        (columns, n, _, width), features = outputs.shape, inputs.shape[2]
+        self.matrix = (features, width) if inputs_first else (width, features)
+        super().__init__(columns, n, self.matrix, outputs.device)
+
+    def ordered(self, outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (inputs, outputs) if self.inputs_first else (outputs, inputs)
+
+    def like(self, outputs: Tensor, inputs: Tensor) -> "Outer":
+        return Outer(outputs, inputs, self.counts, self.inputs_first).reshaped(self.shape)
+
+    @property
+    def held(self) -> int:
+        return self.outputs.numel() + self.inputs.numel()
+
+    def scaled(self, factor: Tensor) -> Form:
+        return self._changed(outputs=self.outputs * factor.to(self.device))
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(outputs=masked(self.outputs, kept, 1), inputs=masked(self.inputs, kept, 0))
+
+    def sides(self) -> tuple[Side, Side]:
+        return Vectors(self.outputs), Vectors(self.inputs)
+
+    def masked_inputs(self, kept: Tensor) -> Side:
+        return Vectors(masked(self.inputs, kept, 0))
+
+    def transposed(self) -> Form:
+        if self.shape != self.matrix:
+            return super().transposed()
+        return self._changed(inputs_first=not self.inputs_first, matrix=self.matrix[::-1], shape=self.matrix[::-1])
+
+    def picked(self, samples: Sequence[int]) -> Form:
+        chosen = on_device(samples, self.device)
+        return self.like(self.outputs[:, chosen], self.inputs[chosen])
+
+    def operands(self, columns: slice, samples: slice, scratch: Scratch) -> tuple[Tensor, Tensor]:
+        if self.is_whole(columns, samples):
+            left, right = self.ordered(self.outputs, self.inputs[None])
+        else:
+            left, right = self.ordered(self.outputs[columns, samples], self.inputs[None, samples])
+        return left.mT, right
+
+    def write(self, out: Tensor) -> bool:
+        if self.positions > 1 or out.dtype != self.outputs.dtype or torch.is_grad_enabled():
+            return False
+        torch.mul(*self.operands(slice(None), slice(None), Scratch()), out=out.view(self.columns, self.n, *self.matrix))
+        return True
+
+    def total(self, weights: Tensor | None = None) -> Tensor:
+        left, right = self.ordered(self.outputs[0], self.inputs)
+        if weights is not None:
+            weights = weights.to(left)[:, None, None]
+            left, right = (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
+        return matmul(left.flatten(0, 1).T, right.flatten(0, 1)).view(self.shape)
+
+    def norms(self) -> Tensor | None:
+        return (squared_lengths(self.outputs) * squared_lengths(self.inputs)).view(-1) if self.positions == 1 else None
+
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
+        # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
+        if 2 * self.positions * sum(self.matrix) > self.size:
+            return None
+        outputs, inputs, norms, scales = self.outputs[0], self.inputs, [], []
+        for i in spans(self.n, chunk_size(self.device) // max(self.positions**2, 1)):
+            products = (outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)
+            norms.append(products.sum((1, 2)))
+            scales.append(products.diagonal(0, 1, 2).sum(1))
+        return torch.cat(norms), torch.cat(scales)
+
+    def dots(self) -> tuple[Tensor, Tensor | None] | None:
+        n, positions = self.n, self.positions
+        if positions > 1 and n * positions**2 * sum(self.matrix) > (n + positions) * self.size:
+            return None
+        outputs, inputs = self.outputs.flatten(0, 2), self.inputs.flatten(0, 1)
+
+        def dots_of(samples: slice) -> Tensor:
+            rows = slice(samples.start * positions, samples.stop * positions)
+            products = (outputs[rows] @ outputs.T) * (inputs[rows] @ inputs.T)
+            return products.view(-1, positions, n, positions).sum((1, 3))
+
+        dots = torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])
+        return dots, None if positions == 1 else (squared_lengths(outputs) * squared_lengths(inputs)).view(n, -1).sum(1)

@@ -1,0 +1,77 @@
+"""Inner products between all columns of all samples."""
+
+import torch
+from torch import Tensor
+
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.indexed import Indexed
+from curvext._engine.forms.kernels.memory import allocate, chunk_size, spans
+from curvext._engine.forms.kernels.moment import Moment
+from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
+
+_TILE = 2**27  # Elements of the gradients that are multiplied at once. Two tiles are held.
+
+
+class Kernel(Reduction):
+    """gₙᵥ·gₘᵤ, `[N, V, N, V]`. The forms wait until all columns have come."""
+
+    def __init__(self, accumulator: Accumulator, columns: int) -> None:
+        super().__init__(accumulator)
+        self.result_shape = (self.n, columns, self.n, columns)
+        self._forms: list[tuple[Form, int]] = []
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        self._forms.append((form.settled(), place.offset))
+        return True
+
+    def result(self) -> Tensor:
+        if self._forms:
+            self.value = self._by_grams() if self._grams_are_cheaper() else self._by_tiles()
+            self._forms = []
+        return super().result()
+
+    def _grams_are_cheaper(self) -> bool:
+        first = self._forms[0][0]
+        if not isinstance(first, Outer | Indexed) or any(type(form) is not type(first) for form, _ in self._forms):
+            return False
+        # With several positions they square any cancellation, so they must save a good deal.
+        return first.positions == 1 or 4 * first.positions**2 * first.outputs.shape[-1] < first.size
+
+    def _by_grams(self) -> Tensor:
+        first: Outer | Indexed = self._forms[0][0]  # type: ignore[assignment]
+        (n, count, *_), positions = self.result_shape, first.positions
+        outputs = first.outputs.new_zeros(n, count, *first.outputs.shape[2:])
+        for form, offset in self._forms:
+            outputs[:, offset : offset + form.columns] = form.outputs.transpose(0, 1)  # type: ignore[attr-defined]
+        rows, kernel = outputs.flatten(0, 2), outputs.new_empty(self.result_shape)
+        for i in spans(n, chunk_size(self.device) // (n * (count * positions) ** 2 or 1)):
+            if isinstance(first, Outer):
+                of_inputs = torch.einsum("nti,mui->ntmu", first.inputs[i], first.inputs)
+            else:
+                of_inputs = first.ids[i, :, None, None] == first.ids
+            products = (outputs[i].flatten(0, 2) @ rows.T).view(i.stop - i.start, count, positions, n, count, positions)
+            kernel[i] = products.mul_(of_inputs[:, None, :, :, None]).sum((2, 5))
+        return kernel
+
+    def _by_tiles(self) -> Tensor:
+        (n, count, *_), size = self.result_shape, self._forms[0][0].size
+        tiles, kernel = list(spans(n, _TILE // max(count * size, 1))), self.zeros(*self.result_shape)
+        for i, tile in enumerate(tiles):
+            held = self._rows(tile)
+            kernel[tile, :, tile] = Moment(len(held)).add_rows(held.T).result().view_as(kernel[tile, :, tile])
+            for other in tiles[i + 1 :]:
+                products = (held @ self._rows(other).T).view_as(kernel[tile, :, other])
+                kernel[tile, :, other], kernel[other, :, tile] = products, products.permute(2, 3, 0, 1)
+        return kernel
+
+    def _rows(self, tile: slice) -> Tensor:
+        """Return the gradients of some samples, `[n · V, size]`."""
+        rows = allocate((tile.stop - tile.start, self.result_shape[1], *self.shape), self.dtype, self.device)
+        if sum(form.columns for form, _ in self._forms) < self.result_shape[1]:
+            rows.zero_()
+        for form, offset in self._forms:
+            part = form if len(rows) == self.n else form.picked(range(tile.start, tile.stop))
+            for columns, samples, block in part.blocks(self.scratch):
+                rows[samples, offset + columns.start : offset + columns.stop] = block.transpose(0, 1)
+        return rows.view(rows.shape[0] * rows.shape[1], -1)

@@ -1,0 +1,315 @@
+"""Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from math import prod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from curvext._engine.base.cache import on_device
+from curvext._engine.base.torch.state import is_tracing
+from curvext._engine.forms.base import Form, squared_lengths
+from curvext._engine.forms.kernels.matmul import outruns_autograd
+from curvext._engine.forms.kernels.memory import Scratch, allocate, clone, library_chunk_size, output, spans
+from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction, stream
+
+_MOST_CANCELLATION = 2**7  # Of a squared norm, which then keeps five digits in float32.
+_TILE = 2**25  # Elements of the gradients that are multiplied at once. Two tiles are held.
+_LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
+
+
+def _single_gradients(block: Tensor) -> Sequence[Tensor]:
+    """Return the gradients of a block if they are best taken one by one, and else none."""
+    if block.shape[:2] == (1, 1):
+        return [block[0, 0]]
+    return block.flatten(0, 1).unbind() if block.is_cpu and prod(block.shape[2:]) >= _LARGE else ()
+
+
+class Total(Reduction):
+    """Σₙ gₙ."""
+
+    prefers_blocks = takes_one_column = is_sum = True
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        self.value = form.total()
+        return self.value is not None
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        gradients = _single_gradients(block)
+        for gradient in gradients:
+            self.accumulate(clone(gradient) if self.value is None else gradient)
+        if not gradients:
+            self.accumulate(block.sum((0, 1)))
+
+
+def add_with_total(accumulator: Accumulator, form: Form) -> Tensor | None:
+    """Add the gradient's form, and return Σₙ gₙ if that comes cheaper than from autograd."""
+    total = accumulator.reductions.get((Total, ())) or Total(accumulator)
+    accumulator.add(form, ColumnRange(), None if total.users else total)
+    if (
+        total.value is None
+        and isinstance(form, Outer)
+        and outruns_autograd(form.inputs, form.n * form.positions * form.size)
+    ):
+        total.add_form(form, ColumnRange())
+    return None if total.value is None else total.result()
+
+
+class Norms(Reduction):
+    """‖gₙ‖²."""
+
+    takes_one_column = takes_bundles = True
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        super().__init__(accumulator)
+        self.result_shape = (self.n,)
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        self.value = form.norms()
+        if self.value is None and self.state.can_look(form) and (found := form.norms_by_grams()):
+            self.value, scale = found
+            self.state.redo_if((_MOST_CANCELLATION * self.value < scale).any(), partial(self._by_blocks, form))
+        return self.value is not None
+
+    @classmethod
+    def absorb_bundle(
+        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
+    ) -> None:
+        for member, norms in zip(members, squared_lengths(gradients().flatten(2)).unbind()):
+            member.value = norms
+
+    def _by_blocks(self, form: Form) -> None:
+        self.value = None
+        self.state.cancelling.add(self.index)
+        stream(form, ColumnRange(), [self], self.scratch)
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        rows = block.reshape(samples.stop - samples.start, -1 if block.numel() else 0)
+        norms = rows[0].dot(rows[0]) if rows.shape[0] == 1 < self.n else squared_lengths(rows)
+        if rows.shape[0] == self.n:
+            self.value = norms
+        else:
+            self.value = self.zeros(self.n) if self.value is None else self.value
+            self.value[samples] = norms
+
+
+class Dots(Reduction):
+    """gₙ·gₘ."""
+
+    takes_one_column = True
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        super().__init__(accumulator)
+        self.result_shape = (self.n, self.n)
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        dots, scale = form.dots() or (None, None)
+        if dots is None or (scale is not None and not self.state.can_look(form)):
+            self._by_tiles(form)
+            return True
+        self.value = dots
+        if scale is not None:
+            self.state.redo_if((_MOST_CANCELLATION * dots.diagonal() < scale).any(), partial(self._by_tiles, form))
+        return True
+
+    def _by_tiles(self, form: Form) -> None:
+        """Hold two tiles of samples at a time, so that memory does not grow with the batch."""
+        dots, other_scratch = self.zeros(self.n, self.n), Scratch()
+        tiles = list(spans(self.n, _TILE // max(form.footprint, 1)))
+        for i, tile in enumerate(tiles):
+            held = form.block(slice(0, 1), tile, self.scratch).reshape(tile.stop - tile.start, -1)
+            dots[tile, tile] = held @ held.T
+            for other in tiles[i + 1 :]:
+                products = held @ form.block(slice(0, 1), other, other_scratch).reshape(-1, held.shape[1]).T
+                dots[tile, other], dots[other, tile] = products, products.T
+        self.value = dots
+
+
+class _SumOverColumns(Reduction):
+    """Without positions, squares factor as Σᵥ (s aᵀ)² = (Σᵥ s²)(a²)ᵀ, so all columns share one product."""
+
+    pending: Outer | None = None
+    knows_softmax = True
+
+    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
+        squared = diagonal.like(diagonal.outputs, diagonal.inputs.square()) if isinstance(diagonal, Outer) else diagonal
+        self.accumulate(self.evaluate(squared))
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        if isinstance(form, Outer) and form.positions == 1:
+            outputs = form.outputs.square() if form.columns == 1 else form.outputs.square().sum(0, keepdim=True)
+            if self.pending is None:
+                self.pending = form.like(outputs if place.sign > 0 else -outputs, form.inputs)
+            else:
+                self.pending.outputs.add_(outputs, alpha=place.sign)
+            return True
+        if (squared := form.squared()) is not None:
+            self.accumulate(self.evaluate(squared), place.sign)
+        return squared is not None
+
+    def evaluate(self, squared: Form) -> Tensor:
+        raise NotImplementedError
+
+    def result(self) -> Tensor:
+        if (pending := self.pending) is not None:
+            self.pending = None
+            self.accumulate(self.evaluate(pending.like(pending.outputs, pending.inputs.square())))
+        return super().result()
+
+
+class Squares(_SumOverColumns):
+    """Σᵥₙ g²."""
+
+    is_sum = takes_bundles = True
+
+    @classmethod
+    def absorb_bundle(
+        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
+    ) -> None:
+        for member, squares in zip(members, gradients().square().sum(1).unbind()):
+            member.accumulate(squares, place.sign)
+
+    def evaluate(self, squared: Form) -> Tensor:
+        total = squared.total()
+        assert total is not None
+        return total
+
+    def mean(self) -> Tensor:
+        """Return the result over N, as a tensor of its own."""
+        if (pending := self.pending) is not None and self.value is None and self.users == 1:
+            return self.evaluate(pending.like(pending.outputs / self.n, pending.inputs.square())).to(self.dtype)
+        return torch.div(self.result(), self.n, out=output(self.shape, self.result()))
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        gradients = _single_gradients(block)
+        for gradient in gradients:
+            if self.value is None:
+                self.accumulate(clone(gradient).mul_(gradient), place.sign)
+            else:
+                self.value.addcmul_(gradient, gradient, value=place.sign)
+        if not gradients:
+            for piece in block.split(library_chunk_size(self.device) // max(block[:, 0].numel(), 1) + 1, 1):
+                self.accumulate(piece.square().sum((0, 1)), place.sign)
+
+
+class SampleSquares(_SumOverColumns):
+    """Σᵥ g², for each sample."""
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        super().__init__(accumulator)
+        self.result_shape = (self.n, *self.shape)
+
+    def evaluate(self, squared: Form) -> Tensor:
+        out = allocate((1, *self.result_shape), self.dtype, self.device)
+        return (out if squared.write(out) else squared.dense())[0]
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        if self.value is None:
+            self.value = allocate(self.result_shape, self.dtype, self.device).zero_()
+        if len(block) == 1:
+            self.value[samples].addcmul_(block[0], block[0], value=place.sign)
+        else:
+            self.value[samples].add_(block.square().sum(0), alpha=place.sign)
+
+
+class Stack(Reduction):
+    """g itself, `[V, N, *shape]`, for all samples or for some. With `by_sample` it is stored as `[N, V, *shape]`."""
+
+    def __init__(
+        self, accumulator: Accumulator, columns: int, samples: Sequence[int] | None, by_sample: bool = False
+    ) -> None:
+        super().__init__(accumulator)
+        self.by_sample = by_sample
+        self.samples = samples
+        self.missing: Collection[int] = range(columns)
+        self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
+        self.takes_bundles = columns == 1 and samples is None and not by_sample
+
+    @classmethod
+    def absorb_bundle(
+        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
+    ) -> None:
+        for member, own in zip(members, gradients().to(members[0].dtype).contiguous()[:, None].unbind()):
+            member.value, member.missing = own, ()
+
+    def _claim(self, start: int, stop: int) -> Tensor:
+        if self.value is None:
+            columns, samples, *shape = self.result_shape
+            stored = allocate(
+                (samples, columns, *shape) if self.by_sample else self.result_shape, self.dtype, self.device
+            )
+            self.value = stored.transpose(0, 1) if self.by_sample else stored
+        if stop - start == self.result_shape[0]:
+            self.missing = ()
+            return self.value
+        self.missing = set(self.missing).difference(range(start, stop))
+        return self.value[start:stop]
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        if self.samples is not None and not self.samples:
+            return True
+        picked = form if self.samples is None else form.picked(self.samples)
+        if picked.write(self._claim(place.offset, place.offset + form.columns)):
+            return True
+        if picked is form:
+            return False
+        for columns, samples, block in picked.blocks(self.scratch):
+            self.add_block(block, columns, samples, place)
+        return True
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        self._claim(place.offset + columns.start, place.offset + columns.stop)[:, samples] = block
+
+    def result(self) -> Tensor:
+        if self.value is not None and self.missing:
+            self.value.index_fill_(0, on_device(sorted(self.missing), self.device), 0)
+        return super().result() if self.value is None else self.value
+
+
+class Powers(Reduction):
+    """Σₙ gₙᵏ in float64, in which a difference of two such sums keeps the digits of float32."""
+
+    takes_one_column = is_sum = True
+
+    def __init__(self, accumulator: Accumulator, exponent: int) -> None:
+        super().__init__(accumulator)
+        self.dtype, self._exponent = torch.float64, exponent
+
+    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        self.accumulate(block.double().pow(self._exponent).sum((0, 1)))
+
+
+class VarianceReduction(Reduction):
+    """The variance of gₙ over n, as Σg²/N − ḡ² unless that loses too many digits."""
+
+    takes_one_column = True
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        super().__init__(accumulator)
+        self.squares, self.total = accumulator.need((Squares, ())), accumulator.need((Total, ()))
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        return True
+
+    def after(self, form: Form) -> None:
+        if self.n == 1 or not prod(self.shape):
+            return
+        if not self.state.can_look(form) or is_tracing():
+            self._by_deviations(form)
+            return
+        total, least = self.total.result(), torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
+        margin = self.squares.mean().addcmul_(total, total, value=-(1 + least) / self.n**2)
+        loses_digits = margin.detach().min() < 0
+        self.value = margin.addcmul_(total, total, value=least / self.n**2)
+        self.state.redo_if(
+            loses_digits, partial(self._by_deviations, form, total / self.n if not total.is_cpu else None)
+        )
+
+    def _by_deviations(self, form: Form, mean: Tensor | None = None) -> None:
+        """`mean` is a copy for later: by then autograd may have added to the total, which it was given."""
+        self.value, mean = None, self.total.result() / self.n if mean is None else mean
+        for *_, block in form.blocks(self.scratch):
+            self.accumulate((block - mean).square().sum((0, 1)) / self.n)

@@ -1,0 +1,12 @@
+"""Rules: from the cotangent of an operation's output to the per-sample gradients of its parameter."""
+
+from curvext._engine.plan.rules import (  # noqa: F401
+    broadcast,
+    convolution,
+    embedding,
+    experts,
+    linear,
+    normalization,
+    recurrent,
+    user,
+)

@@ -1,0 +1,80 @@
+"""Matrix products: `nn.Linear`, `F.linear`, `x @ W` and whatever else is built on them."""
+
+import torch
+from torch import Tensor
+
+from curvext._engine.base.torch import kinds
+from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.forms.base import Dense, Form, Lazy
+from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.forms.outer import Outer
+from curvext._engine.graph.ops import LiveOp, Op, Shape
+from curvext._engine.graph.vjps import is_bilinear, matrix_operands, scaled
+from curvext._engine.plan.rules.rule import all_but_last, first_axis, rule
+from curvext._engine.samples.rows import Rows
+
+
+def _is_on_the_right(op: Op, slot: int) -> bool:
+    return slot == len(op.inputs) - 1
+
+
+def _row_axis(op: Op, slot: int) -> Shape:
+    """A weight on the right is reused for each row of the product, one on the left for each column."""
+    return (len(op.shape) - (2 if _is_on_the_right(op, slot) else 1),)
+
+
+def _sides(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    names, coefficient = matrix_operands(op)
+    (other,) = (name for operand, name in names.items() if operand != slot)
+    return rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
+
+
+def _left_operand(op: Op, slot: int) -> tuple[str] | None:
+    return (matrix_operands(op)[0][slot - 1],) if _is_on_the_right(op, slot) else None
+
+
+_LAYER = {"row_axes": _row_axis, "reads_by_row": _left_operand, "factored": True, "is_linear_layer": True}
+
+
+@rule("linear", [kinds.MM], (0, 1), **_LAYER)
+@rule("linear", [kinds.ADDMM], (1, 2), **_LAYER)
+def weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    outputs, inputs = _sides(op, slot, cotangent, rows)
+    return Outer(outputs, inputs, rows.counts, inputs_first=_is_on_the_right(op, slot))
+
+
+@rule("linear", [kinds.BMM], row_axes=_row_axis, factored=True)
+@rule("linear", [kinds.BADDBMM], (1, 2), row_axes=_row_axis, factored=True)
+def stacked_weights(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    (outputs, inputs), on_the_right = _sides(op, slot, cotangent, rows), _is_on_the_right(op, slot)
+    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.counts, inputs_first=on_the_right)
+    if op.shape[0] == 1:  # As einsum writes a plain product.
+        return first.reshaped(op.input(slot).shape)
+
+    def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        operands = at_least_float32(outputs[columns, samples]), at_least_float32(inputs[samples])
+        return torch.einsum("vntgo,ntgi->vngio" if on_the_right else "vntgo,ntgi->vngoi", *operands)
+
+    return Lazy(first, op.input(slot).shape, block)
+
+
+@rule("linear", [kinds.MV], (1,), row_axes=first_axis)
+def vector(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent[..., None] * op.saved("self")))
+
+
+@rule("linear", [kinds.LINEAR], (1,), row_axes=all_but_last, factored=True)
+def fused_weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Outer(rows.cotangents(cotangent), rows.inputs(op.saved("input")), rows.counts)
+
+
+@rule("bias", [kinds.LINEAR], (2,), row_axes=all_but_last)
+def fused_bias(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent))
+
+
+@rule("bilinear", [kinds.TRILINEAR], (1,), row_axes=lambda op, slot: (0,) if is_bilinear(op) else None)
+def bilinear(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    """A linear layer on the outer product of its two inputs."""
+    products = (at_least_float32(op.saved("i1"))[:, :, None] * op.saved("i3")[:, None]).flatten(1)
+    return Outer(rows.cotangents(cotangent), rows.inputs(products), rows.counts).unpaired().reshaped(op.input(1).shape)

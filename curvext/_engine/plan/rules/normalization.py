@@ -1,0 +1,116 @@
+"""The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
+
+from collections.abc import Callable
+from math import prod
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from curvext._engine.base.torch import kinds
+from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.forms.base import Dense, Form
+from curvext._engine.graph.ops import LiveOp, Op, Shape
+from curvext._engine.graph.vjps import epsilon_of
+from curvext._engine.plan.rules.rule import all_but_channels, rule
+from curvext._engine.samples.rows import Rows
+
+_WORTH_A_CALL = 2**15  # Elements of a column from which a fused call for each beats plain operations on all.
+
+
+def _before_normalized(op: Op, slot: int) -> Shape:
+    return tuple(range(len(op.shape) - len(op.options["normalized_shape"])))
+
+
+def _reading(*names: str) -> Callable[[Op, int], tuple[str, ...]]:
+    return lambda op, slot: names
+
+
+def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> Tensor:
+    """Return (x − mean) / deviation from the statistics that the node saved, which broadcast to x."""
+    x = at_least_float32(x)
+    if not torch.is_grad_enabled():
+        return x * inverse_deviation if mean is None else (x - mean).mul_(inverse_deviation)
+    # The saved statistics carry no graph, and not every node saves its epsilon.
+    axes = [axis for axis, size in enumerate(inverse_deviation.shape) if size == 1]
+    centred = x if mean is None else x - x.mean(axes, keepdim=True)
+    variance = centred.square().mean(axes, keepdim=True)
+    return centred * (variance + (inverse_deviation**-2 - variance).detach()).rsqrt()
+
+
+@rule("bias", [kinds.LAYER_NORM], (2,), row_axes=_before_normalized, reads_by_row=_reading())
+@rule("bias", [kinds.GROUP_NORM, *kinds.BATCH_NORM], (2,), row_axes=all_but_channels)
+def shift(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent))
+
+
+@rule(
+    "layer norm",
+    [kinds.LAYER_NORM],
+    (1,),
+    row_axes=_before_normalized,
+    reads_by_row=_reading("input", "result1", "result2"),
+)
+def layer_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    return Dense(rows.summed(cotangent * _standardized(op.saved("input"), op.saved("result1"), op.saved("result2"))))
+
+
+@rule("RMS norm", [kinds.RMS_NORM], (1,), row_axes=_before_normalized, reads_by_row=_reading("input", "result1"))
+def fused_rms_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    scale = op.saved("result1").reshape([size if axis in rows.axes else 1 for axis, size in enumerate(op.shape)])
+    return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))
+
+
+def _group_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
+    """Torch's fused kernel gives each row's gradient if the rows pose as more channels of a single one."""
+    channels, groups, pixels = op.shape[0] * op.shape[1], op.shape[0] * op.options["group"], op.options["HxW"]
+    tensors = [t.contiguous().view(1, channels, pixels) for t in (cotangent, op.saved("input"))]
+    tensors += [op.saved(name).view(1, groups) for name in ("result1", "result2")]
+    scale = cotangent.new_ones(channels)
+    return torch.ops.aten.native_group_norm_backward(
+        *tensors, scale, 1, channels, pixels, groups, (False, True, False)
+    )[1]
+
+
+def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
+    tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
+    mean, variance = (
+        op.saved(name).to(cotangent.dtype).repeat(op.shape[0]) for name in ("running_mean", "running_var")
+    )
+    return torch.ops.aten.native_batch_norm_backward(
+        *tensors, variance, mean, variance, None, None, False, epsilon_of(op), (False, True, False)
+    )[1]
+
+
+def _suits_a_fused_call(op: LiveOp, cotangent: Tensor) -> bool:
+    is_large = prod(op.shape) >= (1 if len(cotangent) == 1 else _WORTH_A_CALL)
+    return is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled()
+
+
+def _by_row(op: LiveOp, cotangent: Tensor, rows: Rows, kernel: Callable[[LiveOp, Tensor], Tensor]) -> Form:
+    by_row = torch.stack([kernel(op, column) for column in cotangent])
+    return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+
+
+@rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
+def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    if _suits_a_fused_call(op, cotangent):
+        return _by_row(op, cotangent, rows, _group_norm_by_row)
+    grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.options["group"])
+    standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
+    return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
+
+
+@rule("batch norm", kinds.BATCH_NORM, (1,), row_axes=all_but_channels)
+def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    def per_channel(name: str) -> Tensor:
+        return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
+
+    if not op.options["training"] and len(op.shape) > 2 and cotangent.is_cpu and _suits_a_fused_call(op, cotangent):
+        return _by_row(op, cotangent, rows, _batch_norm_by_row)
+    if op.options["training"]:
+        standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
+    else:
+        variance = per_channel("running_var") + epsilon_of(op)
+        standardized = (op.saved("input") - per_channel("running_mean")) * variance.rsqrt()
+    return Dense(rows.summed(cotangent * standardized))

@@ -1,0 +1,1 @@
+"""`extend`, `extract`, and the run of one backward pass."""

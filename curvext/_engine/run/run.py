@@ -1,0 +1,292 @@
+"""One backward pass under `extract`: requests, then curvature sweeps, then autograd's own pass.
+
+Whatever can be refused is refused before autograd's pass, which is the first thing to change a parameter.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from curvext._engine.base.errors import SlowPathWarning, warn
+from curvext._engine.base.parameter_set import ParameterSet
+from curvext._engine.base.torch.checkpoints import KeepRecomputed, make_rereadable
+from curvext._engine.base.torch.state import without_autocast
+from curvext._engine.curvature.objective import Objective
+from curvext._engine.curvature.output_layer import output_layer
+from curvext._engine.curvature.sources import GRADIENT, ExactRoot, SampledRoot, Source
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, PassState, Reduction, add_bundle
+from curvext._engine.graph.sweep import sweep
+from curvext._engine.plan.collector import Collector
+from curvext._engine.plan.explanation import warn_of_assumptions
+from curvext._engine.plan.groups import bundlers
+from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.plan.plan import Plan
+from curvext._engine.run.budget import ALWAYS_FITS, explain_out_of_memory, require_memory
+from curvext._engine.run.gradient_pass import BackwardCall, GradientPass
+from curvext._engine.run.publisher import Hook, Publisher
+from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.results import remove_results
+
+T = TypeVar("T")
+
+
+class Run:
+    """Extensions ask it for what they need. Equal requests are served once.
+
+    Attributes:
+        results_are_joint: Whether a parameter's result depends on the other parameters.
+    """
+
+    def __init__(
+        self, graph: ModelGraph, plan: Plan, call: BackwardCall, hook: Hook | None = None, allow_coupling: bool = False
+    ) -> None:
+        self.graph, self.plan, self.call, self.hook, self.allow_coupling = graph, plan, call, hook, allow_coupling
+        self.parameters, self.n = graph.parameters, plan.n
+        self.state = PassState(
+            self.n, lambda index: graph.names[index], graph.lockstep.device if graph.lockstep else None
+        )
+        self.results_are_joint = False
+        self._readers: dict[str, Reader] = {}
+        self._shared: dict[Callable, Any] = {}
+        self._accumulators: dict[Source, dict[int, Accumulator]] = {}
+        self._slow: dict[int, str] = {}
+        self._remarks: dict[str, list[int]] = {}
+        self._before_pass: list[Callable[[], None]] = []
+
+    @cached_property
+    def objective(self) -> Objective:
+        scale, cotangents = self.call.scale, self.call.cotangents
+        return Objective(
+            self.graph,
+            self.plan,
+            cotangents if scale is None else [c / scale.to(c.device) for c in cotangents],
+            scale is not None,
+        )
+
+    @cached_property
+    def is_checkpointed(self) -> bool:
+        return any(make_rereadable(self.graph.nodes[op.number]) for op in self.plan.uses if not op.ignores_values)
+
+    def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
+        """Ask for a reduction of a source's forms, for every parameter."""
+        if kind.takes_one_column and not source.has_one_column:
+            raise TypeError(f"{kind.__name__} is defined for one column, but {source} may send several.")
+        if (accumulators := self._accumulators.get(source)) is None:
+            accumulators = self._accumulators[source] = {
+                i: Accumulator(p, self.state, i) for i, p in enumerate(self.parameters)
+            }
+        key, differentiable = (kind, options), self.call.create_graph and source == GRADIENT
+        for accumulator in accumulators.values():
+            accumulator.need(key)
+
+        def read(index: int) -> Any:
+            if (accumulator := accumulators[index]).deferred or torch.is_grad_enabled() != differentiable:
+                with torch.set_grad_enabled(differentiable):
+                    accumulator.catch_up()
+                    return accumulator.reductions[key].result()
+            return accumulator.reductions[key].result()
+
+        return read
+
+    def before_pass(self, work: Callable[[], None]) -> None:
+        """Schedule work that needs the graph, for when the warnings are out and the results are known to fit."""
+        self._before_pass.append(work)
+
+    def keep_graph(self) -> None:
+        """Keep the graph after the pass, for results that go on using it."""
+        self.call.retain_graph = True
+
+    def shared(self, make: Callable[["Run"], T]) -> T:
+        """Return `make(run)`, the same for all who ask."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]
+
+    def report_slow(self, parameters: ParameterSet, reason: str) -> None:
+        self._slow = dict.fromkeys(parameters, reason) | self._slow
+
+    def prepare(self, quantities: Sequence[Quantity]) -> None:
+        """Do all that comes before autograd's pass."""
+        with torch.no_grad(), without_autocast():
+            self._readers = {quantity.savefield: self._request(quantity) for quantity in quantities}
+            self._require_memory(quantities)
+            self._warn()
+            for work in self._before_pass:
+                work()
+            self._sweep_all()
+
+    def finish(self, stores: bool = True) -> Any:
+        """Without `stores`, results are read, which is all that some quantities need, but left on no parameter."""
+        if stores:
+            for parameter in self.graph.all_parameters:
+                if parameter.__dict__:
+                    remove_results(parameter, self._readers)
+        publisher = Publisher(self.graph, self._readers, self.hook, self._waits_for_all, self._release, stores)
+        with explain_out_of_memory():
+            returned = GradientPass(self.graph, self.plan, self.call, self._unswept(), publisher).execute(
+                self._may_hold
+            )
+            with torch.set_grad_enabled(self.call.create_graph), without_autocast():
+                self.state.run_checks()
+                publisher.finish()
+        for remark, indices in self._remarks.items():
+            warn(remark.format(self._listed(indices)))
+        return returned
+
+    def close(self) -> None:
+        vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
+
+    def _request(self, quantity: Quantity) -> Reader:
+        return quantity._request(self)
+
+    def _unswept(self) -> dict[int, Accumulator]:
+        """Return the tallies that autograd's pass is to feed."""
+        return self._accumulators.get(GRADIENT, {})
+
+    def _waits_for_all(self) -> bool:
+        return self.results_are_joint or self.state.has_open_checks
+
+    def _sweep_all(self) -> None:
+        for source in [source for source in self._accumulators if source != GRADIENT]:
+            self._sweep(source)
+        self.state.may_wait = self._may_hold
+
+    @property
+    def _may_hold(self) -> bool:
+        """Holding tensors to the end would undo what a hook, a checkpoint or sharding saves."""
+        return self.hook is None and not self.is_checkpointed and not self.graph.lockstep
+
+    def _sweep(self, source: Source) -> None:
+        accumulators, scale = self._accumulators[source], self.call.scale
+        lift = None if scale is None else scale if source.has_one_column else scale.sqrt()  # Against underflow.
+        done = self._close_output_layer(accumulators) if source == ExactRoot() else []
+        if done and len(done) == sum(1 for _ in self.plan.used):
+            return
+        for number, (columns, place) in enumerate(source.sweeps(self.objective)):
+
+            def finish(index: int, form: Form | None, place: ColumnRange = place, first: bool = not number) -> None:
+                if form is not None:
+                    self._take(source, index, form if lift is None else form.scaled(lift.reciprocal()), place, first)
+
+            def finish_bundle(indices: list[int], form: Form, place: ColumnRange = place) -> None:
+                unlifted = form if lift is None else form.scaled(lift.reciprocal())
+                add_bundle([accumulators[index] for index in indices], unlifted, place)
+
+            if lift is not None:
+                columns = {edge: column * lift.to(column.device) for edge, column in columns.items()}
+            collector = Collector(self.graph, self.plan, len(next(iter(columns.values()))), finish)
+            collector.skipped = done
+            if source.has_one_column or source == SampledRoot(1):
+                collector.bundlers = (
+                    bundlers(self.graph, self.plan, accumulators, finish_bundle) if self._may_hold else {}
+                )
+            sweep(self.graph, self.plan.steps, columns, collector.visit)
+        self._supply_inputs(accumulators)
+
+    def _take(self, source: Source, index: int, form: Form, place: ColumnRange, is_first: bool) -> None:
+        accumulator = self._accumulators[source][index]
+        if is_first and self.hook and not form.calls_nodes and not source.has_one_column:
+            accumulator.deferred.append((form, place))  # Large results then exist only until the hook has run.
+        else:
+            accumulator.catch_up()
+            accumulator.add(form, place)
+
+    def _close_output_layer(self, accumulators: dict[int, Accumulator]) -> list[int]:
+        """Serve the parameters whose exact curvature has a closed form, and return them."""
+        if (found := output_layer(self.objective)) is None:
+            return []
+        root, layer, indices = found
+        done = [i for i in indices if all(reduction.knows_softmax for reduction in accumulators[i].reductions.values())]
+
+        def finish(index: int, form: Form | None) -> None:
+            for reduction in accumulators[index].reductions.values():
+                if index in done and form:
+                    reduction.absorb_softmax(form, root.summed)
+
+        if done:
+            with KeepRecomputed():
+                Collector(self.graph, self.plan, 1, finish).visit(layer, [root.diagonal().view(1, *layer.shape)])
+        return done
+
+    def _supply_inputs(self, accumulators: dict[int, Accumulator]) -> None:
+        """Where the loss is flat no column arrives, but a statistic of the inputs is due all the same."""
+
+        def lacking(index: int) -> list[Reduction]:
+            return [
+                r
+                for r in accumulators[index].reductions.values()
+                if r.lacks_inputs and not accumulators[index].deferred
+            ]
+
+        def finish(index: int, form: Form | None) -> None:
+            if form:
+                for reduction in lacking(index):
+                    reduction.add_form(form, ColumnRange())
+
+        if any(lacking(index) for index in self.plan.used):
+            zeros = {edge: edge.zeros(1) for op in self.plan.uses for edge in op.outputs}
+            sweep(
+                self.graph,
+                [(op, ()) for op in self.plan.uses],
+                zeros,
+                Collector(self.graph, self.plan, 1, finish).visit,
+            )
+
+    def _release(self, index: int) -> None:
+        for accumulators in self._accumulators.values():
+            for reduction in accumulators.pop(index).reductions.values():
+                if reduction.remark:
+                    self._remarks.setdefault(reduction.remark, []).append(index)
+
+    def _sizes(self) -> dict[int, int]:
+        """Return the bytes of each parameter's results."""
+        sizes = dict.fromkeys(range(len(self.parameters)), 0)
+        for accumulators in self._accumulators.values():
+            for index, accumulator in accumulators.items():
+                for reduction in accumulator.reductions.values():
+                    sizes[index] += reduction.bytes
+        return sizes
+
+    def _require_memory(self, quantities: Sequence[Quantity]) -> None:
+        sizes = self._sizes()
+        if self.hook:  # It may delete each result in turn.
+            sizes = {index: sizes[index] for index in sorted(sizes, key=sizes.__getitem__)[-1:]}
+        if sum(sizes.values()) > ALWAYS_FITS:
+            require_memory(sizes, self.parameters, quantities, replaces=set(self._accumulators) == {GRADIENT})
+
+    def _warn(self) -> None:
+        warn_of_assumptions(self.graph, self.plan)
+        for use in self.plan.slow_uses:
+            if self._accumulators:
+                self.report_slow(
+                    use.edge.op.reach,
+                    f"{use.why_slow} in {self.graph.locate(use.op)}, so it takes a pass per sample; write it with "
+                    "matrix products and broadcasting, or give the layer a rule with register_rule",
+                )
+        if self._slow:
+            reasons = dict.fromkeys(self._slow.values())
+            lines = (f"{self._listed([i for i in self._slow if self._slow[i] == r])}: {r}." for r in reasons)
+            warn("These results are exact, but take the slow path.\n" + "\n".join(lines), SlowPathWarning)
+        if self.plan.penalized:
+            warn(
+                "A term of the loss depends on parameters alone, as weight decay does, or was computed under "
+                "disable(). It belongs to no sample, so it is left out of the results"
+                + (", though it is in .grad." if self.call.wants_gradients else ".")
+            )
+        if (
+            self.plan.loss_may_mix
+            and GRADIENT in self._accumulators
+            and not self.allow_coupling
+            and self.objective.loss_mixes()
+        ):
+            warn(
+                "The loss mixes the samples: the gradient at one sample's predictions depends on the others'. Each "
+                "result is then that sample's share of the gradient, and one sample can move a clipped sum by more "
+                "than max_norm. Use a loss with one term per sample, or pass allow_coupling=True if this is meant."
+            )
+
+    def _listed(self, indices: Sequence[int]) -> str:
+        return ", ".join(self.graph.names[index] for index in sorted(set(indices)))

@@ -1,0 +1,72 @@
+"""The layout of any call's result, by experiment: make it again with some samples changed, and see what moves."""
+
+import warnings
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from curvext._engine.base.cache import get_or_compute
+from curvext._engine.base.torch.tensors import version_of
+from curvext._engine.samples.codes import Code, noise
+from curvext._engine.samples.owners import Owners, kept_in_place, tidy
+from curvext._engine.samples.tape import InputLayout, Operand, Result
+
+
+def by_experiment(result: Result) -> InputLayout | None:
+    """Where samples meet but the shape stays, they keep their places: mixing before the graph counts as data."""
+    owned = [(operand, operand.holding) for operand in result.operands if operand.holding]
+    # Integers beside floats are indices or lengths, and it is the floats that move.
+    kind = min((operand.is_exact, holding.rank) for operand, holding in owned)
+    moving = {operand: holding.owners for operand, holding in owned if (operand.is_exact, holding.rank) == kind}
+    fixed = {o: o.value for o in result.operands if o not in moving and o.value is not None}
+    indices = {operand: value for operand, value in fixed.items() if operand.is_exact}
+    key = *result.key(), *(value.cpu().numpy().tobytes() for value in indices.values())
+    # What holds for random constants holds for any. Real ones may keep samples apart by their zeros.
+    owners = get_or_compute(key, lambda: _experiment(result, moving, indices))
+    if owners is None and len(fixed) > len(indices):
+        if any(version_of(value) != operand.version for operand, value in fixed.items()):
+            return None
+        owners = _experiment(result, moving, fixed)
+    in_place = (kept_in_place(layout, operand.shape, result.shape) for operand, layout in moving.items())
+    owners = owners or next(filter(None, in_place), None)
+    return owners and InputLayout(owners, kind[1])  # type: ignore[return-value]
+
+
+def _experiment(result: Result, moving: dict[Operand, Owners], fixed: dict[Operand, Tensor]) -> Owners | None:
+    code = Code(1 + max(max(owners.present) for owners in moving.values()))
+    # Made-up indices stay on the host, where one out of range raises an error and does not stop a device.
+    makes_up_indices = any(operand.is_exact and operand not in fixed for operand in result.operands)
+    device = torch.device("cpu") if makes_up_indices else next(iter(moving)).device
+
+    def run(changed_in: int | None, widen: bool) -> Tensor:
+        def stand_in(operand: Operand) -> Tensor:
+            place = operand.device if operand.device.type == "cpu" else device
+            dtype = torch.float32 if widen and operand.dtype.itemsize < 4 and not operand.is_exact else operand.dtype
+            if operand in fixed:
+                return fixed[operand].to(place, dtype, copy=True)
+            values = _made_up(operand, dtype, place, seed=0)
+            if operand not in moving or changed_in is None:
+                return values
+            is_changed = torch.tensor(code.takes_part[changed_in][moving[operand].ids], device=place)
+            return torch.where(is_changed, _made_up(operand, dtype, place, seed=1), values)
+
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            return result.replay(stand_in)
+
+    for widen in (False, True):  # Under autocast the operands' types differ.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It may not take made-up values.
+            plain, seen = run(None, widen), torch.zeros((), dtype=torch.int32, device="cpu")
+            for k in range(code.rounds):
+                changed = run(k, widen)
+                seen = seen + ((changed != plain) & ~plain.isnan()).int() * (1 << k)
+            owners = code.decode(seen) if seen.shape == result.shape else None
+            everyone = max(len(layout.present) for layout in moving.values())
+            return tidy(owners, everyone) if owners and owners.present else None
+    return None
+
+
+def _made_up(operand: Operand, dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
+    if operand.is_exact:
+        return torch.full(operand.shape, seed, dtype=dtype, device=device)
+    return noise(operand.shape, dtype, device, seed).sub_(0.5).div_(2)  # Inside (0, 1), as probabilities are.

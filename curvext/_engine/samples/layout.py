@@ -1,0 +1,255 @@
+"""The layout of the whole graph: guessed at the predictions, checked on the way down, and proved by the input.
+
+A tensor is *owned* if each element serves one sample, and else *shared*. Weights and position tables are shared. A
+shared tensor that was computed from the samples mixes them. Several layouts can be free of mixing, as a classifier's
+classes can pass for samples, so one is true only if it leads down to an *anchor* and agrees with it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from curvext._engine.base.torch import kinds
+from curvext._engine.graph.graph import Graph
+from curvext._engine.graph.guards import Guard, GuardRecorder
+from curvext._engine.graph.ops import Edge, Op
+from curvext._engine.samples.evidence import Assumption, Evidence
+from curvext._engine.samples.flow import flow, only_picked
+from curvext._engine.samples.follow import follow
+from curvext._engine.samples.owners import NOBODY, Owners, all_owned, merged, moved
+from curvext._engine.samples.proof import assumptions_of
+from curvext._engine.samples.sequences import across_sequences
+from curvext._engine.samples.tape import Confidence, InputLayout
+
+Guess = dict[Edge, Owners]
+_NORMALIZERS = kinds.BATCH_NORM | kinds.ATTENTION | kinds.MIXES_ALONG_DIM
+
+
+@dataclass
+class Layout:
+    """The owners of each tensor, and which operations are owned and which shared.
+
+    Attributes:
+        doubts: What had to be assumed.
+        checks: What was read off this pass's values.
+    """
+
+    owners: dict[Edge, Owners] = field(default_factory=dict)
+    owned: set[Op] = field(default_factory=set)  # With coupling allowed, some of these have no owners.
+    shared: set[Op] = field(default_factory=set)
+    doubts: list[Assumption] = field(default_factory=list)
+    checks: list[Guard] = field(default_factory=list)
+
+
+class Mixing(Exception):
+    """Samples meet in an operation. None stands for predictions that have no sample axis at all."""
+
+    def __init__(self, op: Op | None) -> None:
+        self.op = op
+
+
+class _Claim(NamedTuple):
+    """What one consumer of a tensor says of its layout."""
+
+    consumer: Op
+    output: int
+    owners: Owners | None
+
+
+@dataclass
+class Search:
+    """Finds the layout.
+
+    Attributes:
+        ops: The model's operations, each before its inputs.
+        penalized: Operations that feed a term of the loss that belongs to no sample.
+        rowwise: Operations of a layer whose rule promises that its rows do not meet.
+    """
+
+    graph: Graph
+    ops: Sequence[Op]
+    evidence: Evidence
+    penalized: set[Op] = field(default_factory=set)
+    rowwise: set[Op] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._forward = GuardRecorder(self.graph)
+        self._followed: Guess = {}
+        self._coupling = self._by_values = self._by_entries = False
+
+    def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
+        """Return a proven layout, or else the first that fits, with its doubts. `coupling` lets samples mix."""
+        customary = next(self._regular(predictions), None)
+        attempts = [self._attempt(customary)] if customary else []
+        if customary and isinstance(attempts[0], Mixing) and any(op.kind == kinds.SELECT for op in self.ops):
+            self._by_entries = True  # One sample may read the class token of a row that is otherwise another's.
+            attempts, self._by_entries = [self._attempt(customary)], False
+        if attempts and _is_proven(attempts[0]):
+            return attempts[0]  # type: ignore[return-value]
+        anchors = {edge: holding.owners for edge, holding in self.evidence.anchors.items()}
+        self._followed = follow(self._forward, self.ops, anchors, self.evidence.plausible, self.evidence.n)
+        guesses = list(self._guesses(predictions, anchors))
+        attempts = []
+        for mode in self._modes(coupling):
+            self._by_values, self._coupling = mode
+            for guess in guesses:
+                attempts.append(self._attempt(guess))
+                if _is_proven(attempts[-1]):
+                    return attempts[-1]  # type: ignore[return-value]
+        first = attempts[0] if attempts else Mixing(None)
+        is_batch_norm = isinstance(first, Mixing) and first.op is not None and first.op.kind in kinds.BATCH_NORM
+        fitting = [attempt for attempt in attempts if isinstance(attempt, Layout)]
+        if coupling and isinstance(coupled := attempts[-len(guesses)] if guesses else None, Layout):
+            return coupled
+        if fitting and not is_batch_norm:
+            return fitting[0]
+        raise first  # type: ignore[misc]
+
+    def _modes(self, coupling: bool) -> list[tuple[bool, bool]]:
+        """Samples that share a row may be kept apart by a mask alone, which only its values show."""
+        share_rows = any(len(holding.owners.axes) > 1 for holding in self.evidence.anchors.values())
+        by_values = not coupling and (share_rows or self.evidence.is_stated)
+        return [(False, False), *[(True, False)] * by_values, *[(False, True)] * coupling]
+
+    def _regular(self, predictions: Sequence[Edge]) -> Iterator[Guess]:
+        options = {edge: self.evidence.plausible(edge) for edge in predictions}
+        if all(options.values()):
+            for i in range(max(map(len, options.values()))):
+                yield {edge: found[min(i, len(found) - 1)] for edge, found in options.items()}
+
+    def _guesses(self, predictions: Sequence[Edge], anchors: Guess) -> Iterator[Guess]:
+        """Yield what the input leads to, then the regular layouts, then what a guess at lost data leads to."""
+        regular = list(self._regular(predictions))
+        known, evidence = self._followed, self.evidence
+        is_whole = all(edge in known and known[edge].ids.min() > NOBODY for edge in predictions)
+        if not is_whole:
+            yield from regular
+        if not all(edge in known for edge in predictions):
+            known = follow(GuardRecorder(self.graph), self.ops, anchors, evidence.plausible, evidence.n, guesses=True)
+        guess = {edge: self._completed(edge, known.get(edge)) for edge in predictions}
+        if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
+            picks = (op for op in self.ops if op.has_data and not prod(op.shape))
+            guess |= {edge: known[edge] for op in picks for edge in op.inputs if edge in known and edge.op.reach}
+        if all(guess.values()):
+            yield guess  # type: ignore[misc]
+        if is_whole:
+            yield from (each for each in regular if each != guess)
+
+    def _completed(self, edge: Edge, owners: Owners | None) -> Owners | None:
+        fitting = (each for each in self.evidence.plausible(edge) if owners is None or merged([each, owners]))
+        return next(fitting, owners and all_owned(owners))
+
+    def _attempt(self, guess: Guess) -> Layout | Mixing:
+        guards, anchors = GuardRecorder(self.graph), self.evidence.anchors
+        try:
+            layout = self._check(guess, guards)
+            # Where no gradient need flow, or samples may mix, the forward direction is the evidence.
+            forward = {e: o for e, o in self._followed.items() if (self._coupling and e in guess) or not e.op.reach}
+            anchors = {edge: InputLayout(owners, Confidence.DEFINING) for edge, owners in forward.items()} | anchors
+            doubts = assumptions_of(
+                self.ops, layout.owners, layout.shared, guess, anchors, self.evidence, self._coupling
+            )
+        except Mixing as mixing:
+            return mixing
+        if isinstance(doubts, Op):
+            return Mixing(doubts)
+        unknown = [edge for edge in guess if edge in self._followed and self._followed[edge].ids.min() == NOBODY]
+        if any(0 not in edge.shape and guess[edge] not in self.evidence.plausible(edge) for edge in unknown):
+            doubts.append(
+                Assumption("some rows of the predictions depend on no sample, and were given to the last one")
+            )
+        layout.doubts, layout.checks = (
+            doubts,
+            guards.checks + (self._forward.checks if forward or self._coupling else []),
+        )
+        return layout
+
+    def _check(self, guess: Guess, guards: GuardRecorder) -> Layout:
+        layout, claims = Layout(), defaultdict(list)
+        for edge, owners in guess.items():
+            claims[edge.op].append(_Claim(edge.op, edge.output, owners))
+        for op in self.ops:
+            if op not in claims:
+                continue
+            outputs = self._decide(op, claims.pop(op), layout.owned)
+            if outputs is None and op.reach:
+                layout.shared.add(op)
+                for edge in filter(None, op.inputs):
+                    claims[edge.op].append(_Claim(op, edge.output, None))
+            if outputs is None:
+                continue
+            if not self._coupling and _steps_through_samples(op, outputs):
+                raise Mixing(op)
+            layout.owned.add(op)
+            layout.owners.update((edge, found) for edge, found in zip(op.outputs, outputs) if found)
+            for slot, claimed in self._flow(op, outputs, guards).items():
+                if claimed is None or claimed.present:
+                    claims[op.input(slot).op].append(_Claim(op, op.input(slot).output, claimed))
+        if stranded := [edge.op for edge in guess if edge.op not in layout.owned]:
+            raise Mixing(stranded[0])
+        return layout
+
+    def _flow(self, op: Op, outputs: list[Owners | None], guards: GuardRecorder) -> dict[int, Owners | None]:
+        # Below the last parameter the layout matters only on the way to an anchor.
+        leads_on = (s for s, e in enumerate(op.inputs) if e and (e.op.reach or e.op in self.evidence.anchored))
+        slots = [slot for slot in leads_on if prod(op.input(slot).shape)]  # An expert may get no rows.
+        if not any(outputs):
+            return dict.fromkeys(slots)
+        first = outputs[0]
+        if op in self.rowwise and op.is_foreign and first and first.axes == (0,):
+            fits = {slot: op.input(slot) for slot in slots if op.input(slot).op.has_data}
+            if all(edge.shape[:1] == op.shape[:1] for edge in fits.values()):
+                rows = {slot: moved(first, (0, *[None] * (len(edge.shape) - 1))) for slot, edge in fits.items()}
+                return dict.fromkeys(slots) | rows
+        if self._by_entries and first and slots and op.kind in (kinds.SELECT, kinds.SLICE):
+            return {0: only_picked(op, first)}
+        found = flow(guards, op, outputs, slots, self.evidence.n, self._by_values, self._coupling)
+        if self._coupling:
+            for slot in (slot for slot, owners in found.items() if owners is None):
+                edge = op.input(slot)
+                found[slot] = (
+                    first if edge.op.has_data and edge.shape == op.shape and edge not in self._followed else None
+                )
+        return found
+
+    def _decide(self, op: Op, claims: list[_Claim], owned: set[Op]) -> list[Owners | None] | None:
+        """Return the layouts of an operation's outputs, or None if it is shared."""
+        if op.kind == kinds.LEAF:
+            return None
+        outputs: list[Owners | None] = [None] * len(op.shapes)
+        objections = [claim for claim in claims if claim.owners is None]
+        for output in {claim.output for claim in claims if claim.owners}:
+            said = [claim for claim in claims if claim.output == output and claim.owners]
+            outputs[output] = merged(claim.owners for claim in said if claim.owners)
+            objections += [] if outputs[output] else said[-1:]
+        if not op.has_data:
+            spans_samples = any(owners and len(owners.present) > 1 for owners in outputs)
+            return outputs if spans_samples and not objections and op not in self.penalized else None
+        if not objections:
+            return outputs
+        if not op.reach or not self._mixes(op, [claim for claim in claims if claim.owners or claim.consumer in owned]):
+            return None
+        if not self._coupling:
+            raise Mixing(objections[0].consumer)
+        if op in self.evidence.anchored:
+            return [self._followed.get(edge) for edge in op.outputs]
+        return [o or next(iter(self.evidence.plausible(edge)), None) for o, edge in zip(outputs, op.outputs)]
+
+    def _mixes(self, op: Op, claims: list[_Claim]) -> bool:
+        """Tell data that is mixed from data that all samples are meant to share, such as a list of class prompts."""
+        return len(self.evidence.samples_below.get(op, ())) > 1 or any(
+            claim.owners is not None
+            or (claim.consumer.kind in _NORMALIZERS and claim.consumer.shape == op.shapes[claim.output])
+            for claim in claims
+        )
+
+
+def _steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
+    """A fused recurrence mixes within its node, so no input need object."""
+    return op.kind == kinds.RECURRENCE and op.has_data and across_sequences(op, outputs) is None
+
+
+def _is_proven(attempt: Layout | Mixing) -> bool:
+    return isinstance(attempt, Layout) and not any(doubt.is_about_order for doubt in attempt.doubts)

@@ -1,1 +1,0 @@
-"""The parts of `KFACPreconditioner`: its running blocks, and what it reads off a loss."""

@@ -1,1 +1,0 @@
-"""`verify`: the extensions against plain autograd, on the user's own model."""

@@ -1,0 +1,5 @@
+"""Natural gradients for any `torch.optim` optimizer."""
+
+from curvext.optim._kfac import KFACPreconditioner
+
+__all__ = ["KFACPreconditioner"]
