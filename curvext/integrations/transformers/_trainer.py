@@ -22,8 +22,6 @@ from curvext.privacy import PrivacyEngine, poisson_loader
 from curvext.privacy._randomness import fresh_secret, stream, torch_generator
 from curvext.privacy._rows import LABELS, require_unpacked, row_losses, separate_rows
 
-__all__ = ["PrivateTrainer"]
-
 _STATE_FILE = "privacy.json"
 
 
