@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch.testing import assert_close
 
+from curvext.kronecker import Kronecker
 from curvext.operators import GGN, Hessian
 from curvext.spectrum import density, plot_density, top_eigenpairs, trace
 from test.devices import require_float64
@@ -84,6 +85,58 @@ def test_top_eigenpairs_of_tiny_operators(dim, k):
     assert_top_pairs(matrix, matrix, k)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("name", ["indefinite", "flat", "triples", "identity", "rank three", "zero"])
+def test_smallest_eigenpairs(name, sign, dtype):
+    """Each eigenvalue occurs four times, and with sign 1 the lowest are mostly positive or zero."""
+    eigenvalues = sign * SPECTRA[name].repeat(4)
+    matrix, scale, eps = eigenvalues.diag().to(dtype), float(eigenvalues.abs().max()), torch.finfo(dtype).eps
+    values, vectors = top_eigenpairs(matrix, 5, "smallest")
+    assert_close(values, eigenvalues.sort().values[:5].to(dtype), rtol=0, atol=eps**0.5 * scale)
+    assert_close(matrix @ vectors, vectors * values, rtol=0, atol=3 * eps**0.5 * scale)
+    assert_close(vectors.T @ vectors, torch.eye(5, dtype=dtype))
+
+
+def test_smallest_eigenpairs_of_a_small_hessian():
+    model, loss_fn, x, y = problem()
+    values, _ = top_eigenpairs(Hessian(model, loss_fn, cut(x, y)), 3, which="smallest")
+    assert_close(values, torch.linalg.eigvalsh(reference(Hessian))[:3])
+
+
+class Counted:
+    def __init__(self, matrix):
+        self.matrix, self.shape, self.dtype, self.device = matrix, matrix.shape, matrix.dtype, matrix.device
+        self.products = 0
+
+    def __matmul__(self, columns):
+        self.products += columns.shape[1]
+        return self.matrix @ columns
+
+
+def test_a_good_start_saves_products_and_a_misleading_one_does_no_harm():
+    matrix = rotated(SPECTRA["flat"]).float()
+    exact, vectors = torch.linalg.eigh(matrix)
+    cold, warm = Counted(matrix), Counted(matrix)
+    assert_close(top_eigenpairs(warm, start=vectors[:, -1])[0], top_eigenpairs(cold)[0], rtol=1e-4, atol=0)
+    assert warm.products < 0.5 * cold.products
+
+    matrix = rotated(SPECTRA["decaying"]).float()
+    exact, vectors = torch.linalg.eigh(matrix)
+    for start in vectors[:, -2], vectors[:, -4:-1], torch.zeros(150):
+        assert_close(top_eigenpairs(matrix, 2, start=start)[0], exact.flip(0)[:2])
+
+
+def test_kronecker_blocks():
+    block = Kronecker([rotated(SPECTRA["decaying"][:9]), rotated(SPECTRA["indefinite"][:7])])
+    blocks = {"weight": block, "bias": Kronecker([SPECTRA["flat"][:9]])}
+    whole = torch.block_diag(*(each.to_dense() for each in blocks.values()))
+    for operator, matrix in (block, block.to_dense()), (blocks, whole):
+        assert_top_pairs(operator, matrix, 3)
+        assert trace(operator, products=6) == (pytest.approx(float(matrix.trace())), 0)
+        assert density_error(*density(operator), torch.linalg.eigvalsh(matrix)) < 1e-9
+
+
 def test_no_convergence_is_reported():
     with pytest.raises(RuntimeError, match="Raise `tol` or `max_restarts`"):
         top_eigenpairs(SPECTRA["flat"].diag(), 3, max_restarts=1)
@@ -135,22 +188,25 @@ def test_plot_density(monkeypatch):
     assert (ax.get_yscale(), ax.get_legend().texts[0].get_text()) == ("log", "Hessian")
 
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"curvext\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         plot_density(grid, values)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: top_eigenpairs(torch.eye(3), 0), "`k` must be an integer of at least 1"),
+        (lambda: top_eigenpairs(torch.eye(3), 0), "k must be a positive integer"),
         (lambda: top_eigenpairs(torch.eye(3), 4), "no 4 eigenpairs"),
         (lambda: top_eigenpairs(torch.eye(3), tol=0), "`tol`"),
-        (lambda: trace(torch.eye(3), products=5), "`products` must be an integer of at least 6"),
+        (lambda: trace(torch.eye(3), products=5), "at least 6 products"),
+        (lambda: top_eigenpairs(torch.eye(3), 1, "lowest"), "'largest' or 'smallest'"),
+        (lambda: top_eigenpairs(torch.eye(3), start=torch.ones(1, 3)), r"D = 3, got \[1, 3\]"),
+        (lambda: trace({"weight": [torch.eye(3)]}), "Wrap each list of factors"),
         (lambda: trace(torch.ones(3, 2)), "square"),
         (lambda: trace(torch.ones(3, 3).triu()), "symmetric"),
         (lambda: trace(torch.eye(3) * torch.nan), "not finite"),
         (lambda: trace(torch.eye(3).cpu().numpy()), "to_scipy"),
-        (lambda: density(torch.eye(3), steps=2.5), "`steps` must be an integer"),
+        (lambda: density(torch.eye(3), steps=2.5), "steps must be a positive integer"),
         (lambda: density(torch.eye(3), width=0), "`width`"),
     ],
 )

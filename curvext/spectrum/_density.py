@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from curvext.spectrum._probing import Operator, Prober, probing, require_at_least
+from curvext._engine.base.arguments import positive_integer
+from curvext.spectrum._probing import Operator, Prober, probing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +36,7 @@ def density(
         An even grid `[G]` that covers the spectrum with 8 points to a σ, and ρ on it `[G]`, which integrates to 1.
         Both are float64, on the CPU.
     """
-    require_at_least(1, steps=steps, probes=probes)
+    steps, probes = positive_integer("steps", steps), positive_integer("probes", probes)
     if not 1e-4 <= width <= 1:
         raise ValueError(f"`width` is a fraction of the spectrum's range, from 1e-4 to 1, got {width}.")
     with probing(operator, "Density", steps * probes, progress) as prober:
@@ -99,7 +100,7 @@ def plot_density(grid: Tensor, values: Tensor, *, ax: "Axes | None" = None, labe
         try:
             import matplotlib.pyplot as plt
         except ImportError as error:
-            raise ImportError("plot_density needs matplotlib: pip install 'curvext[plot]'") from error
+            raise ImportError("plot_density needs matplotlib: pip install matplotlib") from error
         _, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
     # Between the peaks the density falls by hundreds of decades, which would flatten the rest.
     visible = values.where(values > 1e-9 * values.max(), torch.nan)

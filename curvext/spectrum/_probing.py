@@ -1,6 +1,6 @@
 """What the estimators share: checked products, a progress bar, and random vectors that all ranks agree on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -9,8 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from curvext.kronecker._algebra import EigenBlock, Kronecker
 
-class Operator(Protocol):
+
+class SymmetricMatrix(Protocol):
     """A symmetric matrix that is known by its products."""
 
     @property
@@ -25,11 +27,29 @@ class Operator(Protocol):
     def __matmul__(self, other: Any, /) -> Any: ...
 
 
+Block = Kronecker | EigenBlock
+Operator = SymmetricMatrix | Block | Mapping[str, Block]
+
+
+class BlockDiagonal:
+    """Kronecker blocks along a diagonal."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        if not blocks or not all(isinstance(block, Block) for block in blocks):
+            raise TypeError("Expected blocks by name, as `ekfac` gives. Wrap each list of factors in `Kronecker`.")
+        diagonals = [block.diagonal() for block in blocks]
+        self._blocks, self._sizes, self.diagonal = blocks, list(map(len, diagonals)), torch.cat(diagonals)
+        self.shape, self.dtype, self.device = (sum(self._sizes),) * 2, self.diagonal.dtype, self.diagonal.device
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        return torch.cat([block @ part for block, part in zip(self._blocks, columns.split(self._sizes))])
+
+
 class Prober:
     """Multiplies an operator by vectors, which it keeps in at least float32."""
 
-    def __init__(self, operator: Operator, bar: tqdm) -> None:
-        self._operator, self._bar = operator, bar
+    def __init__(self, operator: SymmetricMatrix, bar: tqdm) -> None:
+        self.operator, self._bar = operator, bar
         self.dim, self.device = operator.shape[0], operator.device
         self.dtype = torch.promote_types(operator.dtype, torch.float32)
         self.eps = torch.finfo(operator.dtype).eps
@@ -39,7 +59,7 @@ class Prober:
         self.generator = torch.Generator("cpu").manual_seed(seed[0])
 
     def __matmul__(self, columns: Tensor) -> Tensor:
-        product = (self._operator @ columns.to(self.device, self._operator.dtype)).detach()
+        product = (self.operator @ columns.to(self.device, self.operator.dtype)).detach()
         if not product.isfinite().all():
             raise ValueError("A product with the operator is not finite. Check the loss, the data and the parameters.")
         self._bar.update(columns.shape[1])
@@ -59,10 +79,13 @@ class Prober:
 @contextmanager
 def probing(operator: Operator, description: str, products: int | None, progress: bool) -> Iterator[Prober]:
     """A prober whose bar counts up to `products`."""
+    if isinstance(operator, Block | Mapping):
+        operator = BlockDiagonal(list(operator.values()) if isinstance(operator, Mapping) else [operator])
     if not isinstance(getattr(operator, "dtype", None), torch.dtype) or not operator.dtype.is_floating_point:
         raise TypeError(
-            f"Expected an operator of curvext.operators or a real floating-point tensor, got {type(operator).__name__}"
-            f" with dtype {getattr(operator, 'dtype', None)}. Pass the operator itself, not its `to_scipy()`."
+            "Expected an operator of curvext.operators, a `Kronecker` block or a real floating-point tensor, got"
+            f" {type(operator).__name__} with dtype {getattr(operator, 'dtype', None)}. Pass the operator itself, not"
+            " its `to_scipy()`."
         )
     if len(operator.shape) != 2 or operator.shape[0] != operator.shape[1] or operator.shape[0] == 0:
         raise ValueError(f"The operator must be square and not empty, but its shape is {tuple(operator.shape)}.")
@@ -72,10 +95,3 @@ def probing(operator: Operator, description: str, products: int | None, progress
             raise ValueError("The matrix must be symmetric. For its symmetric part, pass `(matrix + matrix.T) / 2`.")
     with tqdm(desc=description, total=products, unit=" products", disable=not progress) as bar:
         yield Prober(operator, bar)
-
-
-def require_at_least(minimum: int, **counts: int) -> None:
-    """Check the keywords that count something."""
-    for name, count in counts.items():
-        if not hasattr(count, "__index__") or count < minimum:
-            raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {count!r}.")

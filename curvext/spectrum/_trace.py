@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-from curvext.spectrum._probing import Operator, probing, require_at_least
+from curvext._engine.base.arguments import positive_integer
+from curvext.spectrum._probing import BlockDiagonal, Operator, probing
 
 
 def trace(operator: Operator, *, products: int = 100, progress: bool = False) -> tuple[float, float]:
     """An unbiased estimate of the trace, by XTrace, and its standard error.
 
     Each of m = products/2 vectors ωᵢ of random signs gives tᵢ = tr(PᵢA) + ωᵢᵀ(I − Pᵢ)A(I − Pᵢ)ωᵢ, where Pᵢ projects
-    on the span of Aωⱼ for all j ≠ i. The estimate is the mean of the tᵢ. It is exact if the rank is below m, or if
-    D ≤ `products`. Memory is about 2 · `products` vectors.
+    on the span of Aωⱼ for all j ≠ i. The estimate is the mean of the tᵢ. It is exact if the rank is below m, if
+    D ≤ `products`, and for Kronecker blocks. Memory is about 2 · `products` vectors.
 
     Args:
         operator: A symmetric `[D, D]` operator A.
@@ -21,8 +22,11 @@ def trace(operator: Operator, *, products: int = 100, progress: bool = False) ->
     Returns:
         The estimate and its standard error, which leaves out rounding.
     """
-    require_at_least(6, products=products)
+    if positive_integer("products", products) < 6:
+        raise ValueError(f"The standard error needs at least 6 products, but `products` is {products}.")
     with probing(operator, "Trace", products // 2 * 2, progress) as prober:
+        if isinstance(prober.operator, BlockDiagonal):
+            return float(prober.operator.diagonal.sum()), 0.0
         if prober.dim <= products:
             return float(prober.to_dense().trace()), 0.0
         signs = prober.random_signs(products // 2)

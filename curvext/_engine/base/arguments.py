@@ -15,6 +15,12 @@ def positive_integer(name: str, value: int) -> int:
     return int(value)
 
 
+def relative_tolerance(tol: float | None) -> float | None:
+    if tol is not None and not 0 < tol < 1:
+        raise ValueError(f"`tol` is a relative residual, between 0 and 1, got {tol}.")
+    return tol and float(tol)
+
+
 def sample_indices(subsampling: Iterable[int] | None) -> list[int] | None:
     if subsampling is None:
         return None
