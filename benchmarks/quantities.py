@@ -10,20 +10,18 @@ from benchmarks.workloads import WORKLOADS, Task
 
 @dataclass(frozen=True)
 class Group:
-    """Quantities that share a table, and the plain step that they are measured against."""
+    """Quantities that are measured against the same plain step."""
 
     name: str
-    title: str
     batch_size: int | None = None  # In place of the workload's.
     trains: bool = False  # The plain step ends with the optimizer's.
 
 
-STATISTICS = Group("statistics", "Gradient statistics and curvature")
-PRIVACY = Group("privacy", "A whole private step", trains=True)
-ATTRIBUTION = Group("attribution", "Directions and projections")
+STATISTICS = Group("statistics")
+PRIVACY = Group("privacy", trains=True)
+ATTRIBUTION = Group("attribution")
 # The Jacobians of `mlp` would take 15 GB at its own batch size.
-JACOBIANS = Group("jacobians", "Jacobians and the tangent kernel", batch_size=16)
-GROUPS = (STATISTICS, PRIVACY, ATTRIBUTION, JACOBIANS)
+JACOBIANS = Group("jacobians", batch_size=16)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build/benchmarks"
+RESULTS = ROOT / "docs/benchmarks.json"  # Those that the manual shows.
 
 # Either figures ("peak_bytes", and "seconds" with "ratio", as far as measured) or a "failure" and its "detail".
 Cell = dict[str, Any]
@@ -53,7 +54,8 @@ class Record:
     def save(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps({"machine": self.machine, "cells": self._cells}, indent=1))
+        cells = ",\n".join(f"{json.dumps(key)}: {json.dumps(cell)}" for key, cell in self._cells.items())
+        draft.write_text(f'{{"machine": {json.dumps(self.machine)}, "cells": {{\n{cells}\n}}}}\n')
         draft.replace(self.path)
 
     def rows(self) -> list[Row]:

@@ -1,15 +1,16 @@
-"""Write the summary, the chart and the tables of docs/benchmarks.md from saved results. Nothing is measured."""
+"""Write the tables and the chart of docs/benchmarks.md from saved results. Nothing is measured."""
 
 import argparse
 from pathlib import Path
 
 from benchmarks import chart, table
-from benchmarks.record import FOLDER, ROOT, Record
+from benchmarks.record import RESULTS, ROOT, Record
 
 
 def publish(record: Record, in_docs: bool) -> None:
     if in_docs:
         page, picture = ROOT / "docs/benchmarks.md", ROOT / "docs/images/benchmarks.png"
+        RESULTS.write_text(record.path.read_text())
     else:
         page, picture = record.path.with_suffix(".md"), record.path.with_suffix(".png")
         page.write_text(f"{table.START}\n{table.END}\n")
@@ -19,12 +20,12 @@ def publish(record: Record, in_docs: bool) -> None:
 
 
 def main() -> None:
-    newest = max(FOLDER.glob("cpu-scale-1-*.json"), key=lambda path: path.stat().st_mtime, default=None)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=newest, help="default: the CPU's newest at scale 1")
+    meaning = "a file in build/benchmarks, to replace docs/benchmarks.json (default: that file itself)"
+    parser.add_argument("results", nargs="?", type=Path, default=RESULTS, help=meaning)
     path = parser.parse_args().results
-    if path is None or not path.is_file():
-        parser.error(f"there are no results at {path or FOLDER}. Run python -m benchmarks.compare first.")
+    if not path.is_file():
+        parser.error(f"there are no results at {path}. Run python -m benchmarks.compare first.")
     publish(Record(path), in_docs=True)
 
 

@@ -1,4 +1,4 @@
-"""Where curvext wins and where it loses."""
+"""Where curvext wins, ties and loses."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.record import Row
 
 MEASURES = {"time": "ratio", "memory": "peak_bytes"}
+MARGIN = 1.2  # A cell often moves by a fifth from run to run, so figures that are closer are a tie.
+OUTCOMES = ("win", "tie", "loss")
 
 
 class Contest(NamedTuple):
@@ -22,8 +24,11 @@ class Contest(NamedTuple):
         return self.row.cells[contender].get(MEASURES[self.measure], math.inf)
 
     @property
-    def is_lost(self) -> bool:
-        return self.figure(self.peer) < self.figure(self.ours)
+    def outcome(self) -> str:
+        ours, theirs = self.figure(self.ours), self.figure(self.peer)
+        if ours > MARGIN * theirs:
+            return "loss"
+        return "win" if theirs > MARGIN * ours else "tie"
 
 
 def contests(row: Row) -> list[Contest]:

@@ -15,7 +15,7 @@ from benchmarks.contenders.common import kronecker_layers
 from benchmarks.isolation import Failure, isolated, preload
 from benchmarks.quantities import QUANTITIES, STATISTICS
 from benchmarks.race import Race
-from benchmarks.record import Record, Row
+from benchmarks.record import RESULTS, ROOT, Record, Row
 from benchmarks.rounds import PLAIN, best_seconds
 from benchmarks.score import contests
 from benchmarks.trial import Trial
@@ -105,10 +105,25 @@ def test_rounds_keep_to_their_budget(seconds, expected):
 )
 def test_which_cells_are_lost(ratios, lost):
     cells = {name: {"ratio": ratio} if ratio else {"failure": "error"} for name, ratio in ratios.items()}
-    assert [(c.ours, c.peer) for c in contests(Row("lora", "ClippedGrad", cells)) if c.is_lost] == lost
+    assert [(c.ours, c.peer) for c in contests(Row("lora", "ClippedGrad", cells)) if c.outcome == "loss"] == lost
 
 
-def test_partial_runs_add_up_on_the_page_with_losses_marked(tmp_path):
+@pytest.mark.parametrize(("peer", "outcome"), [(1.6, "loss"), (1.7, "tie"), (2.0, "tie"), (2.3, "tie"), (2.5, "win")])
+def test_figures_within_a_fifth_are_a_tie(peer, outcome):
+    (contest,) = contests(Row("mlp", "KFAC", {"curvext": {"ratio": 2.0}, "asdl": {"ratio": peer}}))
+    assert contest.outcome == outcome
+
+
+def test_the_manual_shows_its_data_file():
+    record = Record(RESULTS)
+    assert table.render(record, "images/benchmarks.png") in (ROOT / "docs/benchmarks.md").read_text("utf-8")
+
+    outcomes = Counter(c.outcome for row in record.rows() for c in contests(row) if c.measure == "time")
+    claim = "faster than the best of them in {win}, ties in {tie} and is slower in {loss}".format_map(outcomes)
+    assert claim in " ".join((ROOT / "README.md").read_text("utf-8").split())
+
+
+def test_partial_runs_add_up_on_the_page_with_their_losses(tmp_path):
     path, page = tmp_path / "results.json", tmp_path / "page.md"
     weighed = {
         ("statistics",): {"peak_bytes": 10e6},
@@ -130,9 +145,9 @@ def test_partial_runs_add_up_on_the_page_with_losses_marked(tmp_path):
     table.fill_page(page, table.render(Record(path), "chart.png"))
 
     text = page.read_text()
-    assert "Hardware: Some processor" in text and "*plain step: 10 ms · 10 MB*" in text
-    assert "| KFAC | 3.00× · 20 MB ▼ time | **2.00×** | not run | ✗ error |" in text
-    assert "| private step | 15 MB (1.50×) ▽ memory | not run | 12 MB (1.20×) | not run |" in text
+    assert "Hardware: Some processor" in text and "| time | 0 | 0 | 1 |" in text
+    assert "| mlp | 10 MB | 15 MB | not run | 12 MB | not run |" in text
+    assert "| BackPACK | 1 of 1 | none |" in text and "| ASDL | 0 of 1 | error (1) |" in text
     assert "| mlp | KFAC | 3.00× | 2.00× (BackPACK) |" in text
     assert "| mlp | private step | 15 MB | 12 MB (Opacus ghost) |" in text
     assert text.startswith("before") and text.endswith("after") and "stale" not in text
