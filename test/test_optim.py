@@ -60,6 +60,15 @@ def test_factor_damping_shifts_each_factor(name):
     assert_close(gradients(model), expected)
 
 
+def test_features_in_unequal_units():
+    model, x = nn.Linear(12, 3, bias=False), torch.randn(400, 12) * torch.logspace(-1, 3, 12)[torch.randperm(12)]
+    y, preconditioner = torch.randn(400, 3), KFACPreconditioner(model, damping=1e-4, kl_clip=None, curvature=KFLR())
+    plain = plain_gradients(model, F.mse_loss, x, y)["weight"].double()
+    preconditioner.backward(F.mse_loss(model(x), y))
+    expected = torch.linalg.solve(damped(x.double().T @ x.double() / 600, 1e-4), plain.T).T
+    assert (model.weight.grad - expected).norm() < 1e-2 * expected.norm()
+
+
 def test_running_average_and_update_interval():
     model, loss_fn, _, y = problem()
     preconditioner = KFACPreconditioner(model, decay=0.5, update_every=2, kl_clip=None, curvature=KFLR())

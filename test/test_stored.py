@@ -79,11 +79,16 @@ def test_accumulated_results_are_plain_data(expected):
     assert {type(factors) for factors in found["kflr"].values()} == {list}
 
 
-@pytest.mark.parametrize("file", ["kronecker_0.1.pt", "kronecker_solved_0.1.pt"])
+@pytest.mark.parametrize("file", ["kronecker_0.1.pt", "kronecker_solved_0.1.pt", "kronecker_solved_v2.pt"])
 def test_kronecker_blocks_with_and_without_a_decomposition(file, expected):
     blocks = load_stored(file, weights_only=False)
     for name, factors in expected["kflr"].items():
         assert_behaves_like(blocks[name], dense(factors), 0.1)
+
+
+def test_a_decomposition_that_lost_an_eigenvalue_is_made_anew():
+    """Format 1 holds `Kronecker([torch.tensor([1e8, 1.0]).diag()])` after a solve, which took the 1 for a zero."""
+    assert_close(load_stored("kronecker_unequal_v1.pt").logdet(), torch.tensor(1e8).log().float())
 
 
 def test_ekfac_blocks(reference, expected):

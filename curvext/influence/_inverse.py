@@ -11,7 +11,7 @@ from curvext._engine.drivers.datasets.merging import Parameters
 from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.forms.kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
-from curvext.kronecker._rotation import Scope, fits_both, partners
+from curvext.kronecker._scope import Scope, fits_both, partners
 
 
 class Inverse:

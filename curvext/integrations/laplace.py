@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from laplace.curvature import CurvatureInterface, CurvlinopsEF, CurvlinopsGGN
 from laplace.likelihoods import BernoulliLikelihood, CategoricalLikelihood, GaussianLikelihood
 from laplace.utils import Kron
@@ -243,10 +244,8 @@ def _summable(factors: FactorList, parameter: Tensor, rows: int, samples: int) -
     mean = factors.input_factor
     if len(dense) == 1 or len(dense[0]) != len(parameter):
         # The product of both partial traces, which is exact for a Kronecker product.
-        blocks = dense[0].unflatten(1, (len(parameter), -1)).unflatten(0, (len(parameter), -1))
+        blocks = rearrange(dense[0], "(a i) (b j) -> a i b j", a=len(parameter), b=len(parameter))
         outer, inner = torch.einsum("aibi->ab", blocks), torch.einsum("aiaj->ij", blocks)
-        dense, mean = (
-            [outer, kfacs_to_mat([inner / inner.trace().clamp(min=torch.finfo(inner.dtype).tiny), *dense[1:]])],
-            1,
-        )
+        inner = inner / inner.trace().clamp(min=torch.finfo(inner.dtype).tiny)
+        dense, mean = [outer, kfacs_to_mat([inner, *dense[1:]])], 1
     return [dense[0] * rows, dense[1] / samples] if mean == 0 else [dense[0], dense[1] * (rows / samples)]

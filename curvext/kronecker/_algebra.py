@@ -6,7 +6,7 @@ Inside this module a batch of vectors is `[K, D]`, one to a row, as per-sample g
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial, reduce
 from itertools import accumulate
 from typing import Any
@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.kernels.matmul import matmul
-from curvext.utils.kroneckers import kfacs_to_mat
+from curvext.kronecker._decomposition import decompose
+from curvext.kronecker._factors import diagonal, kron, multiply, outer
 
-_VERSION = 1  # Of a saved block. Those of release 0.1 have none, and the same fields.
+_VERSION = 2  # Of a saved block. Those of release 0.1 have none. All have the same fields.
 
 
 class _Saved:
@@ -30,6 +30,8 @@ class _Saved:
         vars(self).update(state)
         if (version := vars(self).pop("version", 0)) > _VERSION:
             raise ValueError(f"The block was saved in format {version}, by a later release. Upgrade curvext.")
+        if version < 2:  # The decomposition of a `Kronecker` may have lost small eigenvalues, so it is made anew.
+            vars(self).pop("_eigen", None)
 
 
 class Kronecker(_Saved):
@@ -63,7 +65,7 @@ class Kronecker(_Saved):
 
     def __matmul__(self, v: Tensor) -> Tensor:
         """Compute Kv, in the shape of `v`."""
-        return _map_vectors(lambda rows: _multiply(self._factors, self._sizes, rows), v, self._sizes)
+        return _map_vectors(lambda rows: multiply(self._factors, self._sizes, rows), v, self._sizes)
 
     def solve(self, v: Tensor, damping: float | Tensor = 0.0, *, stacked: bool = False) -> Tensor:
         """Compute (K + damping·I)⁻¹v, in the shape of `v`. A singular block needs positive damping.
@@ -82,20 +84,20 @@ class Kronecker(_Saved):
 
     def trace(self) -> Tensor:
         """Compute tr K = ∏ tr Fᵢ, a scalar."""
-        return torch.stack([_diagonal(factor).sum() for factor in self._factors]).prod()
+        return torch.stack([diagonal(factor).sum() for factor in self._factors]).prod()
 
     def diagonal(self) -> Tensor:
         """Compute the diagonal of K, `[D]`."""
-        return _outer([_diagonal(factor) for factor in self._factors]).flatten()
+        return outer([diagonal(factor) for factor in self._factors]).flatten()
 
     def to_dense(self) -> Tensor:
         """Build K, `[D, D]`. Only this method expands a diagonal factor."""
-        return kfacs_to_mat(self._factors)
+        return kron(self._factors)
 
     @cached_property
     def _eigen(self) -> "EigenBlock":
-        values, bases = zip(*(_decompose(factor, self._slack) for factor in self._factors))
-        return EigenBlock(bases, _outer(values))
+        values, bases = zip(*decompose(self._factors, self._slack))
+        return EigenBlock(bases, outer(values))
 
 
 class EigenBlock(_Saved):
@@ -115,7 +117,8 @@ class EigenBlock(_Saved):
 
     def to_eigenbasis(self, rows: Tensor) -> Tensor:
         """Compute Qᵀv for each v in `rows`, which is `[K, D]` or `[K, *parameter.shape]`; the shape is kept."""
-        return _multiply([None if basis is None else basis.T for basis in self.bases], self._sizes, rows)
+        transposes = [None if basis is None else basis.T for basis in self.bases]
+        return multiply(transposes, self._sizes, rows).reshape(rows.shape)
 
     def __repr__(self) -> str:
         return f"EigenBlock({' ⊗ '.join(map(str, self._sizes))})"
@@ -142,14 +145,14 @@ class EigenBlock(_Saved):
 
     def diagonal(self) -> Tensor:
         squares = [None if basis is None else basis.square() for basis in self.bases]
-        return _multiply(squares, self._sizes, self.eigenvalues.flatten().clone())
+        return multiply(squares, self._sizes, self.eigenvalues.reshape(1, -1).clone())[0]
 
     def to_dense(self) -> Tensor:
         values = self.eigenvalues
         return self @ torch.eye(values.numel(), dtype=values.dtype, device=values.device)
 
     def _from_eigenbasis(self, rows: Tensor) -> Tensor:
-        return _multiply(self.bases, self._sizes, rows)
+        return multiply(self.bases, self._sizes, rows)
 
     def _rescale(self, operation: Callable[[Tensor, Tensor], Tensor], values: Tensor, rows: Tensor) -> Tensor:
         return self._from_eigenbasis(operation(self.to_eigenbasis(rows), values))
@@ -165,6 +168,7 @@ class EigenBlock(_Saved):
         return values
 
 
+Block = Kronecker | EigenBlock
 torch.serialization.add_safe_globals([Kronecker, EigenBlock])
 
 
@@ -238,66 +242,3 @@ def is_one_vector(shape: Sequence[int], sizes: Sequence[int]) -> bool:
 def _cuts(shape: Sequence[int]) -> set[int]:
     """The products of leading axes. A shape that only splits the axes of another has all of its cuts."""
     return set(accumulate(shape, operator.mul, initial=1))
-
-
-def _multiply(factors: Sequence[Tensor | None], sizes: Sequence[int], rows: Tensor) -> Tensor:
-    """Multiply each row by the Kronecker product of matrices, diagonals and identities, one axis at a time."""
-    result, device = rows, rows.device.type
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        for axis, (factor, size) in enumerate(zip(factors, sizes)):
-            if factor is None:
-                continue
-            dtype = torch.promote_types(factor.dtype, result.dtype)
-            inner = math.prod(sizes[axis + 1 :])
-            factor, result = factor.to(dtype), result.to(dtype).reshape(-1, size, inner)
-            if factor.ndim == 1:
-                result = factor[:, None] * result
-            elif inner == 1:  # One matrix product, not a batch of matrix-vector products.
-                result = matmul(result.squeeze(2), factor.T)
-            elif len(result) == 1:
-                result = matmul(factor, result[0])
-            else:
-                result = factor @ result
-    return result.reshape(rows.shape)
-
-
-def _diagonal(factor: Tensor) -> Tensor:
-    return factor if factor.ndim == 1 else factor.diagonal()
-
-
-def _outer(vectors: Sequence[Tensor]) -> Tensor:
-    return reduce(lambda product, vector: product[..., None] * vector, vectors, vectors[0].new_ones(()))
-
-
-def _decompose(factor: Tensor, slack: float) -> tuple[Tensor, Tensor | None]:
-    """Return eigenvalues, of which none is negative, and eigenvectors; `None` for those of a diagonal."""
-    name = f"The factor of shape {list(factor.shape)}"
-    if not factor.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity. Check the loss and the data that it came from.")
-    if factor.ndim == 1:
-        values, basis, resolution = factor, None, 0.0
-    elif (factor - factor.T).abs().max() > slack * factor.abs().max():
-        raise ValueError(f"{name} is not symmetric, as solve, logdet and sample need. Pass (F + F.T) / 2.")
-    else:
-        values, basis = _eigh(factor)
-        resolution = 4 * torch.finfo(factor.dtype).eps
-    norm = values.abs().max()
-    if values.min() < -slack * norm:
-        raise ValueError(
-            f"{name} has the eigenvalue {values.min():.3g}, but solve, logdet and sample need semi-definite factors. "
-            "Take them from a loss that is convex in the predictions."
-        )
-    # Rounding scatters the zeros of a singular factor to both sides; a negative one could cancel the damping.
-    return torch.where(values > resolution * norm, values, 0), basis
-
-
-def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Decompose in the matrix's precision, or in float64 if that fails, as it can on many repeated eigenvalues."""
-    try:
-        values, basis = torch.linalg.eigh(matrix)
-        if values.isfinite().all() and basis.isfinite().all():
-            return values, basis
-    except torch.linalg.LinAlgError:
-        pass
-    values, basis = torch.linalg.eigh(matrix.cpu().double())
-    return values.to(matrix), basis.to(matrix)

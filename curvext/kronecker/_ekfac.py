@@ -18,7 +18,9 @@ from curvext._engine.forms.reductions.statistics import Squares
 from curvext._engine.run.run import Run
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC, KroneckerFactors
 from curvext.kronecker._algebra import EigenBlock, Kronecker, naming
-from curvext.kronecker._rotation import Rotation, Scope, fits_both, partners
+from curvext.kronecker._decomposition import decompose
+from curvext.kronecker._rotation import Rotation
+from curvext.kronecker._scope import Scope, fits_both, partners
 
 
 def ekfac(
@@ -159,5 +161,5 @@ class _Eigenvalues(Merger):
         for name, block in self._blocks.items():
             total = sum_over_ranks(block.eigenvalues, self.group).div_(divisor**self._degree)
             with naming(name):
-                block.eigenvalues = Kronecker([total.flatten()])._eigen.eigenvalues.view(total.shape)
+                block.eigenvalues = decompose([total.flatten()])[0].values.view(total.shape)
         return self._blocks

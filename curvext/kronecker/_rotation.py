@@ -1,13 +1,12 @@
 """Per-sample values in the eigenbasis of their parameter's block. An outer product stays one."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from curvext._engine.curvature.sources import Source
 from curvext._engine.forms.base import Dense, Form, Lazy
@@ -19,49 +18,8 @@ from curvext._engine.forms.kernels.memory import Scratch
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
 from curvext._engine.run.run import Run
-from curvext.extensions._kronecker import biases_of
 from curvext.kronecker._algebra import EigenBlock
-
-
-class Scope(NamedTuple):
-    """What one block acts on: a parameter, or a weight with its bias as one more input. No block is the identity."""
-
-    name: str
-    block: EigenBlock | None
-    weight: Tensor
-    bias: Tensor | None = None
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.weight.shape if self.bias is None or self.block is None else self.block.eigenvalues.shape)
-
-    @property
-    def input_axis(self) -> int:
-        """For a weight with its bias."""
-        return int(self.shape[0] == len(self.weight))
-
-    def split(self, stack: Tensor) -> list[Tensor]:
-        """Cut `[Q, *shape]` into `[Q, *p]` for each parameter."""
-        parts = [stack] if self.bias is None else stack.tensor_split([-1], 1 + self.input_axis)
-        return [part.reshape(len(stack), *p.shape).contiguous() for part, p in zip(parts, self.parameters)]
-
-
-def partners(model: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, str]:
-    """Return the name of the bias for each weight that has one to itself, if both are among the parameters."""
-    names = {id(parameter): name for name, parameter in model.named_parameters() if name in parameters}
-    pairs = dict.fromkeys((names.get(id(weight)), names.get(id(bias))) for weight, bias in biases_of(model))
-    counts = Counter(name for pair in pairs for name in pair)
-    return {weight: bias for weight, bias in pairs if weight and bias and counts[weight] == counts[bias] == 1}
-
-
-def fits_both(sizes: Iterable[int], weight: Tensor, bias: Tensor) -> bool:
-    """Tell whether factors of these sizes are those of the weight with the bias as its last input."""
-    rows, columns = len(weight), prod(weight.shape[1:])
-    return (*sizes, len(bias)) in ((rows, columns + 1, rows), (rows + 1, columns, columns))
+from curvext.kronecker._scope import Scope, join_bias
 
 
 class Rotation:
@@ -134,14 +92,13 @@ def _join(scope: Scope, weight: Form | None, bias: Form | None) -> Form:
         return Outer(outputs, inputs, weight.counts, weight.inputs_first)
 
     def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        parts = []
-        if weight:
-            values = weight.block(columns, samples, scratch)
-            parts.append(F.pad(values.reshape(*values.shape[:2], *matrix), (0, axis, 0, 1 - axis)))
-        if bias:
-            values = bias.block(columns, samples, Scratch()).unsqueeze(2 + axis)
-            parts.append(F.pad(values, (axis * matrix[1], 0, (1 - axis) * matrix[0], 0)))
-        return parts[0] if len(parts) == 1 else parts[0] + parts[1]
+        weights = None if weight is None else weight.block(columns, samples, scratch)
+        biases = None if bias is None else bias.block(columns, samples, Scratch())
+        present = biases if weights is None else weights
+        assert present is not None
+        leading = present.shape[:2]
+        weights = present.new_zeros(*leading, *matrix) if weights is None else weights.reshape(*leading, *matrix)
+        return join_bias(weights, present.new_zeros(*leading, matrix[1 - axis]) if biases is None else biases, axis)
 
     return Lazy(like, scope.shape, block)
 

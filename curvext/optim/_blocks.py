@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvext.kronecker._algebra import EigenBlock, _decompose, _outer
-
-Spectrum = tuple[Tensor, Tensor | None]  # Eigenvalues, and eigenvectors unless the factor is a diagonal.
+from curvext.kronecker._algebra import EigenBlock
+from curvext.kronecker._decomposition import Spectrum, decompose
+from curvext.kronecker._factors import outer
+from curvext.kronecker._scope import bias_axis, join_bias, split_bias
 
 
 class Average(NamedTuple):
@@ -24,7 +25,7 @@ class Average(NamedTuple):
         spectra, bases = zip(*self.spectra)
         if factor_damping:
             spectra = tuple(values + factor_damping * values.max() for values in spectra)
-        return EigenBlock(bases, _outer(spectra))
+        return EigenBlock(bases, outer(spectra))
 
 
 def all_true(groups: Sequence[Sequence[Tensor]]) -> list[bool]:
@@ -48,38 +49,14 @@ def updated(averages: Mapping[str, Average], latest: Mapping[str, list[Tensor]],
 
 
 def decomposed(running: Mapping[str, tuple[list[Tensor], int]]) -> dict[str, Average]:
-    """Decompose all factors, and check them together. One that fails is tried again with care, or gets an error."""
-    factors = [factor for each, _ in running.values() for factor in each]
-    attempts = [_attempt(factor) for factor in factors]
-    spectra = (
-        spectrum if spectrum and is_sound else _decompose(factor, torch.finfo(torch.float32).eps ** 0.5)
-        for factor, (spectrum, _), is_sound in zip(factors, attempts, all_true([flags for _, flags in attempts]))
-    )
+    spectra = iter(decompose([factor for each, _ in running.values() for factor in each]))
     return {name: Average(each, updates, [next(spectra) for _ in each]) for name, (each, updates) in running.items()}
-
-
-def _attempt(factor: Tensor) -> tuple[Spectrum | None, list[Tensor]]:
-    """Return what `_decompose` would, and its checks as flags on the device."""
-    try:
-        values, basis = (factor, None) if factor.ndim == 1 else torch.linalg.eigh(factor)
-    except torch.linalg.LinAlgError:
-        return None, []
-    norm, eps = values.abs().max(), torch.finfo(factor.dtype).eps
-    flags = [values.min() >= -(eps**0.5) * norm, (values if basis is None else basis).isfinite().all()]
-    return (torch.where(values > (0 if basis is None else 4 * eps * norm), values, 0), basis), flags
 
 
 def fits(factors: Sequence[Tensor], parameter: Tensor) -> bool:
     """Tell whether the factors are those of this parameter, alone or joined with a bias."""
-    return math.prod(map(len, factors)) == parameter.numel() or bias_axis(factors, parameter) is not None
-
-
-def bias_axis(factors: Sequence[Tensor], weight: Tensor) -> int | None:
-    """Return along which axis of the weight, as a matrix, the factors have room for a bias."""
-    if len(factors) != 2 or weight.ndim < 2:
-        return None
-    sides = len(weight), math.prod(weight.shape[1:])
-    return {(1, 0): 0, (0, 1): 1}.get((len(factors[0]) - sides[0], len(factors[1]) - sides[1]))
+    sizes = [len(factor) for factor in factors]
+    return math.prod(sizes) == parameter.numel() or bias_axis(sizes, parameter) is not None
 
 
 def solve(
@@ -87,10 +64,10 @@ def solve(
 ) -> tuple[Tensor, Tensor | None]:
     """Return (K + damping·I)⁻¹g for a weight, and for its bias if they share the block. None counts as zero."""
     block = average.block(factor_damping)
-    if (axis := bias_axis(average.factors, gradient)) is None:
+    if (axis := bias_axis(block.eigenvalues.shape, gradient)) is None:
         return block.solve(gradient.flatten(), damping).view(gradient.shape), None
     matrix = gradient.flatten(1)
     border = matrix.new_zeros(matrix.shape[1 - axis]) if of_bias is None else of_bias
-    joined = torch.cat([matrix, border.unsqueeze(axis)], axis)
-    step, border = block.solve(joined.flatten(), damping).view(joined.shape).tensor_split([-1], axis)
-    return step.reshape(gradient.shape), border.squeeze(axis)
+    joined = join_bias(matrix, border, axis)
+    step, border = split_bias(block.solve(joined.flatten(), damping).view(joined.shape), axis)
+    return step.reshape(gradient.shape), border

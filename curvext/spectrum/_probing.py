@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from curvext.kronecker._algebra import EigenBlock, Kronecker
+from curvext.kronecker import Block
 
 
 class SymmetricMatrix(Protocol):
@@ -27,7 +27,6 @@ class SymmetricMatrix(Protocol):
     def __matmul__(self, other: Any, /) -> Any: ...
 
 
-Block = Kronecker | EigenBlock
 Operator = SymmetricMatrix | Block | Mapping[str, Block]
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
 
-import torch
 from torch import Tensor
+
+from curvext.kronecker._decomposition import eigh
+from curvext.kronecker._factors import kron, multiply
 
 __all__ = [
     "all_tensors_of_order",
@@ -34,12 +36,7 @@ def kfacs_to_mat(factors: Iterable[Tensor]) -> Tensor:
     Returns:
         A new tensor of shape `[∏ mᵢ, ∏ nᵢ]`.
     """
-    factors = _listed(factors)
-    product = factors[0].new_ones(1, 1)
-    for factor in factors:
-        # torch.kron fails on some strides, such as those of a transpose.
-        product = torch.kron(product, factor.diag() if factor.ndim == 1 else factor.contiguous())
-    return product
+    return kron(_listed(factors))
 
 
 def two_kfacs_to_mat(A: Tensor, B: Tensor) -> Tensor:
@@ -61,11 +58,7 @@ def apply_kfac_mat_prod(factors: Iterable[Tensor], mat: Tensor) -> Tensor:
     widths = [factor.shape[-1] for factor in factors]
     if mat.ndim not in (1, 2) or len(mat) != prod(widths):
         raise ValueError(f"Expected shape [{prod(widths)}] or [{prod(widths)}, K], not {list(mat.shape)}.")
-    product = mat.reshape(*widths, *mat.shape[1:])
-    for axis, factor in enumerate(factors):
-        rows = product.movedim(axis, -1)
-        product = (rows * factor if factor.ndim == 1 else rows @ factor.T).movedim(-1, axis)
-    return product.flatten(0, len(factors) - 1)
+    return multiply(factors, widths, mat[None])[0] if mat.ndim == 1 else multiply(factors, widths, mat.T).T
 
 
 def kfac_mat_prod(factors: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
@@ -131,6 +124,6 @@ def _listed(factors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _inverse(factor: Tensor, shift: float) -> Tensor:
-    values, vectors = (factor, None) if factor.ndim == 1 else torch.linalg.eigh(factor)
+    values, vectors = eigh(factor)
     inverted = (values + shift).reciprocal().clamp(-_LARGEST_INVERSE, _LARGEST_INVERSE)
-    return inverted if vectors is None else (vectors * inverted) @ vectors.T
+    return inverted if vectors is None else ((vectors * inverted) @ vectors.T).to(factor)

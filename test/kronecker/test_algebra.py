@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_breast_cancer, load_wine
 from torch.testing import assert_close
 
-from curvext.kronecker import Kronecker
-from curvext.kronecker._algebra import EigenBlock
+from curvext.kronecker import EigenBlock, Kronecker
 from test.support import assert_behaves_like, damped
 from test.trial import dense
 
@@ -141,12 +141,41 @@ def test_each_matrix_is_decomposed_once_and_only_when_needed():
         assert eigh.call_count == 2
 
 
-@pytest.mark.parametrize("failure", [torch.linalg.LinAlgError(), (torch.full((3,), torch.nan), torch.eye(3))])
-def test_failed_decomposition_is_repeated_in_float64(failure):
-    factor = gram(3)
-    with mock.patch("torch.linalg.eigh", side_effect=[failure, torch.linalg.eigh(factor)]) as eigh:
-        assert_close(Kronecker([factor.float()]).logdet(), factor.logdet().float())
-    assert eigh.call_args.args[0].dtype == torch.float64
+def in_units(decades, size=40):
+    """Correlated features, in units that span so many powers of ten, in no order."""
+    units = torch.logspace(-decades / 2, decades / 2, size).double()[torch.randperm(size)]
+    return (randn(400, size) + randn(400, 1)) * units
+
+
+FEATURES = {
+    "wine": lambda: torch.tensor(load_wine().data),
+    "cancer": lambda: torch.tensor(load_breast_cancer().data),
+    "4 decades": lambda: in_units(4),
+    "10 decades": lambda: in_units(10),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", FEATURES)
+def test_features_in_unequal_units_keep_their_eigenvalues(name, dtype):
+    """Cholesky's method, the reference, does not depend on the units."""
+    x = FEATURES[name]()
+    factors, v = [gram(3).to(dtype), (x.T @ x / len(x)).to(dtype)], randn(3 * x.shape[1])
+    block, matrix = Kronecker(factors), dense([factor.double() for factor in factors])
+    for damping in 0, 0.1:
+        root = torch.linalg.cholesky(damped(matrix, damping))
+        expected = torch.cholesky_solve(v[:, None], root)[:, 0]
+        assert abs(block.logdet(damping) - 2 * root.diagonal().log().sum()) < 1e-2
+        assert (block.solve(v.to(dtype), damping) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("decades", [0, 3, 8])
+def test_singular_factors_keep_their_rank_in_any_units(decades, dtype):
+    x = in_units(decades).to(dtype)
+    repeated, dead = torch.cat([x, 3 * x[:, :5]], 1), x * (torch.arange(40) >= 2)
+    for features, rank in (repeated, 40), (dead, 38), (x[:7], 7):
+        assert Kronecker([features.T @ features])._eigen.eigenvalues.count_nonzero() == rank
 
 
 @pytest.mark.parametrize("factor", [torch.ones(2), torch.ones(2, 2)])

@@ -166,8 +166,8 @@ def test_blocks_survive_a_default_load(tmp_path):
     torch.save(blocks, tmp_path / "blocks.pt")
     for name, block in torch.load(tmp_path / "blocks.pt").items():
         assert_behaves_like(block, blocks[name].to_dense(), 0.1)
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
-        copy.copy(block).__setstate__(block.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
+        copy.copy(block).__setstate__(block.__getstate__() | {"version": 3})
 
 
 @pytest.mark.parametrize("count", [0, 1, 24])
