@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 from torch.autograd.functional import hessian, jacobian
 from torch.func import functional_call
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from curvext import extend, extract
+from curvext import UnsupportedError, extend, extract
 from curvext.extensions import BatchGrad
 from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_from_plist
 from curvext.hessianfree.hvp import hessian_vector_product
@@ -160,6 +161,40 @@ def test_products_inside_extract_leave_its_results_alone():
         products = hessian_vector_product(loss, [model.weight], v), ggn_vector_product(loss, output, model, v)
     assert model.weight.grad_batch is result
     assert_close(products, ((2 * v[0] @ x.T @ x,),) * 2)
+
+
+class OnceSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda loss, y, x, v: hessian_vector_product(loss, x, v),
+        lambda loss, y, x, v: hessian_vector_product(loss, x, v, detach=False),
+        lambda loss, y, x, v: hessian_vector_product(loss, x, v, torch.autograd.grad(loss, x, create_graph=True)),
+        lambda loss, y, x, v: ggn_vector_product_from_plist(loss, y, x, v),
+        lambda loss, y, x, v: R_op(y, x, v),
+        lambda loss, y, x, v: L_op(y, x, v, detach=False),
+    ],
+)
+def test_a_function_without_second_derivative_is_refused_where_it_is_in_the_way(product):
+    def run(sine, by):
+        first, second = (torch.tensor([1.0, 2.0], requires_grad=True) for _ in range(2))
+        y = sine(first) * second.exp() + first
+        return product(y.square().sum(), y, (first, second)[by], torch.tensor([3.0, -1.0]))
+
+    with pytest.raises(UnsupportedError, match="no second derivative for OnceSine"):
+        run(OnceSine.apply, by=0)
+    assert_close(run(OnceSine.apply, by=1), run(torch.sin, by=1))
 
 
 def test_hessian_product_through_weight_norm():

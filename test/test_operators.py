@@ -14,8 +14,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from curvext import UnsupportedError, extend
+from curvext.kronecker import ekfac
 from curvext.operators import GGN, EmpiricalFisher, Hessian
-from curvext.spectrum import trace
+from curvext.spectrum import top_eigenpairs, trace
+from test.problems.base import Net
 from test.support import damped
 
 every_operator = pytest.mark.parametrize("kind", [Hessian, GGN, EmpiricalFisher])
@@ -85,22 +87,18 @@ def reference(kind, name="classifier"):
     return dense(kind, *problem(name))
 
 
-def to_dense(operator):
-    return operator @ torch.eye(operator.shape[1], dtype=operator.dtype)
-
-
 @every_operator
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("sizes", [9, (4, 2, 3)], ids=["one batch", "uneven batches"])
 def test_matrix(kind, name, sizes):
     model, loss_fn, x, y = problem(name)
-    assert_close(to_dense(kind(model, loss_fn, cut(x, y, sizes))), reference(kind, name), rtol=1e-10, atol=1e-12)
+    assert_close(kind(model, loss_fn, cut(x, y, sizes)).to_dense(), reference(kind, name), rtol=1e-10, atol=1e-12)
 
 
 @every_operator
 def test_an_extended_model_gives_the_same_matrix(kind):
     model, loss_fn, x, y = problem()
-    assert_close(to_dense(kind(extend(model), extend(loss_fn), cut(x, y))), reference(kind))
+    assert_close(kind(extend(model), extend(loss_fn), cut(x, y)).to_dense(), reference(kind))
 
 
 @every_operator
@@ -127,14 +125,14 @@ def test_subsets_keep_their_order_and_frozen_parameters_get_zeros(kind):
     entries = torch.cat([torch.arange(28, 31), torch.arange(12, 16), torch.arange(12)])
     expected = reference(kind)[entries][:, entries]
     expected[3:7] = expected[:, 3:7] = 0
-    assert_close(to_dense(kind(model, loss_fn, cut(x, y), [model[2].bias, model[0].bias, model[0].weight])), expected)
-    assert not to_dense(kind(model, loss_fn, cut(x, y), [model[0].bias])).any()
+    assert_close(kind(model, loss_fn, cut(x, y), [model[2].bias, model[0].bias, model[0].weight]).to_dense(), expected)
+    assert not kind(model, loss_fn, cut(x, y), [model[0].bias]).to_dense().any()
 
 
 @every_operator
 def test_only_unused_parameters(kind):
     model, loss_fn, x, y = problem("volumes")
-    assert_close(to_dense(kind(model, loss_fn, cut(x, y), model.unused.parameters())), torch.zeros(12, 12).double())
+    assert_close(kind(model, loss_fn, cut(x, y), model.unused.parameters()).to_dense(), torch.zeros(12, 12).double())
 
 
 @every_operator
@@ -143,7 +141,7 @@ def test_dict_inputs_from_a_shuffling_loader_in_float32_without_grad_mode(kind, 
     samples = [({"volume": volume}, label) for volume, label in zip(x.float(), y)]
     loader = DataLoader(samples, 4, shuffle=True, generator=torch.Generator(device))
     with torch.no_grad():
-        matrix = to_dense(kind(model.float(), loss_fn, loader))
+        matrix = kind(model.float(), loss_fn, loader).to_dense()
     assert_close(matrix, reference(kind, "volumes").float())
 
 
@@ -153,7 +151,7 @@ def test_grad_and_buffers_stay_as_they_were(training):
     model = mlp(nn.BatchNorm1d(4)).double().train(training)
     model[0].weight.grad = torch.ones_like(model[0].weight)
     before = [buffer.clone() for buffer in model.buffers()]
-    matrix = to_dense(Hessian(model, loss_fn, [(x, y)]))
+    matrix = Hessian(model, loss_fn, [(x, y)]).to_dense()
     assert_close(list(model.buffers()), before, rtol=0, atol=0)
     assert model[0].weight.grad.eq(1).all()
     assert model[0].bias.grad is None
@@ -188,7 +186,7 @@ def test_dropout_is_refused():
     model.insert(1, nn.Dropout(0.1))
     with pytest.raises(UnsupportedError, match="'1' applies dropout"):
         Hessian(model, loss_fn, cut(x, y))
-    assert_close(to_dense(Hessian(model.eval(), loss_fn, cut(x, y))), reference(Hessian))
+    assert_close(Hessian(model.eval(), loss_fn, cut(x, y)).to_dense(), reference(Hessian))
 
     model.register_forward_hook(lambda module, inputs, output: F.dropout(output))
     with pytest.raises(UnsupportedError, match="differs between passes.*dropout"):
@@ -263,6 +261,8 @@ def test_solve_in_float32_goes_as_far_as_rounding_allows():
         ({"damping": 0.01, "max_steps": 2}, RuntimeError, "did not converge: after 2 steps.*max_steps"),
         ({"damping": -1}, ValueError, "damping must be"),
         ({"tol": 0}, ValueError, "`tol`"),
+        ({"x0": torch.ones(31, 2)}, ValueError, "`x0` has 2"),
+        ({"preconditioner": {}}, ValueError, "preconditioner has no block for '0.weight'"),
         ({"v": torch.full((31,), torch.nan)}, ValueError, "NaN"),
     ],
 )
@@ -270,6 +270,89 @@ def test_solve_says_why_it_fails(options, error, message):
     model, loss_fn, x, y = problem()
     with pytest.raises(error, match=message):
         GGN(model, loss_fn, [(x, y)]).solve(**{"v": torch.randn(31), "max_steps": 200} | options)
+
+
+@pytest.mark.parametrize("join_bias", [False, True])
+@pytest.mark.parametrize("kind", [Hessian, GGN])
+def test_a_start_and_a_preconditioner_leave_the_solution_as_it_is(kind, join_bias):
+    model, loss_fn, x, y = problem()
+    blocks, (v, x0) = ekfac(model, loss_fn, [(x, y)], join_bias=join_bias), torch.randn(2, 31, 2).double()
+    found = kind(model, loss_fn, [(x, y)]).solve(v, 0.05, x0, blocks)
+    assert_close(found, torch.linalg.solve(damped(reference(kind), 0.05), v))
+
+
+def test_an_exact_start_or_preconditioner_solves_in_one_step():
+    _, loss_fn, x, y = problem("summed regression")
+    model = nn.Linear(3, 3).double()
+    operator, v = GGN(model, loss_fn, cut(x, y)), torch.randn(12).double()
+    expected = torch.linalg.solve(damped(dense(GGN, model, loss_fn, x, y), 0.1), v)
+    blocks = ekfac(model, loss_fn, cut(x, y), join_bias=True)
+    assert_close(operator.solve(v, 0.1, preconditioner=blocks, max_steps=1), expected)
+    assert_close(operator.solve(v, 0.1, x0=expected, max_steps=1), expected)
+
+
+def test_a_truncated_solve_has_the_least_residual_of_its_krylov_space():
+    model, loss_fn, x, y = problem()
+    matrix, v = damped(reference(GGN), 0.01), torch.randn(31).double()
+    space = torch.stack([v, matrix @ v, matrix @ matrix @ v], 1)
+    found = GGN(model, loss_fn, [(x, y)]).solve(v, 0.01, max_steps=3, truncate=True)
+    assert_close(found, space @ (torch.linalg.pinv(matrix @ space) @ v))
+
+
+def test_sums_and_multiples_are_operators():
+    model, loss_fn, x, y = problem()
+    h, g, f = (kind(model, loss_fn, [(x, y)]) for kind in (Hessian, GGN, EmpiricalFisher))
+    operator = sum([np.float32(2) * g, -h / 4, f * torch.tensor(9)]) - g
+    matrix, v = reference(GGN) - reference(Hessian) / 4 + 9 * reference(EmpiricalFisher), torch.randn(31).double()
+    assert_close(operator.to_dense(), matrix)
+    assert_close(operator.solve(v, 1), torch.linalg.solve(damped(matrix, 1), v))
+    assert_close(top_eigenpairs(operator, 2, "smallest")[0], torch.linalg.eigvalsh(matrix)[:2])
+    with pytest.raises(ValueError, match="different parameters"):
+        h + GGN(model, loss_fn, [(x, y)], list(model.parameters())[::-1])
+    with pytest.raises(TypeError, match="damping"):
+        h + 0.1
+    with pytest.raises(TypeError, match="one real number"):
+        h * v
+
+
+def test_a_matrix_that_does_not_fit_is_refused():
+    operator = GGN(nn.Linear(2000, 2000), F.mse_loss, [(torch.ones(1, 2000),) * 2])
+    with pytest.raises(UnsupportedError, match="4,002,000 × 4,002,000 matrix would take"):
+        operator.to_dense()
+
+
+@every_operator
+def test_a_complex_output_counts_as_two_predictions(kind):
+    model, _, x, y = problem("summed regression")
+    wave = Net(lambda self, x: torch.complex(self.f(x), self.f(x).roll(1, 1)).cosh(), f=model)
+    real = Net(lambda self, x: torch.view_as_real(self.wave(x)), wave=wave)
+
+    def loss_fn(f, y):
+        return (f - 1j * y).abs().pow(3).sum()
+
+    expected = dense(kind, real, lambda f, y: loss_fn(torch.view_as_complex(f), y), x, y)
+    assert_close(kind(wave, loss_fn, cut(x, y)).to_dense(), expected)
+
+
+def test_complex_parameters_are_refused():
+    with pytest.raises(UnsupportedError, match="complex.*view_as_complex"):
+        Hessian(nn.Linear(3, 2, dtype=torch.complex64), F.mse_loss, [(torch.ones(1, 3), torch.ones(1, 2))])
+
+
+@pytest.mark.no_default_device
+@pytest.mark.parametrize("kind", [Hessian, GGN])
+def test_attention_in_a_forward_that_holds_autocast(kind):
+    def attend(self, x):
+        return self.f(F.scaled_dot_product_attention(*[self.g(x)[:, None]] * 3)[:, 0])
+
+    torch.manual_seed(0)
+    model, x, y = Net(attend, f=mlp(), g=nn.Linear(3, 3)), torch.randn(9, 4, 3), torch.randint(3, (9, 4))
+    v = torch.randn(43)
+    expected = kind(model, token_loss, [(x, y)]).solve(v, 2)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    loader = DataLoader(TensorDataset(x, y), 5, shuffle=True)
+    found = kind(model, lambda out, y: token_loss(out.float(), y), loader).solve(v, 2)
+    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 class ScoresItself(nn.Module):

@@ -1,6 +1,6 @@
 """Functions that multiply by a parameter's block of a curvature matrix. They keep the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,18 +10,20 @@ from torch import Tensor
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.tensors import version_of
 from curvext._engine.curvature.hessian import Curvature
-from curvext._engine.curvature.jacobian import Jacobian, pull_back
 from curvext._engine.curvature.objective import Objective, require_predictions
+from curvext._engine.curvature.products import (
+    Product,
+    batched,
+    ggn_product,
+    hessian_product,
+    require_second_derivatives,
+)
 from curvext._engine.curvature.sources import ExactRoot
 from curvext._engine.forms.base import Form
 from curvext._engine.forms.kernels.memory import Scratch
 from curvext._engine.graph.ops import Edge
-from curvext._engine.graph.second_order import (
-    NoSecondDerivative,
-    differentiable_gradients,
-    require_twice_differentiable,
-)
-from curvext._engine.graph.sweep import Bundle, add_into, map_columns, sweep
+from curvext._engine.graph.second_order import NoSecondDerivative, require_twice_differentiable
+from curvext._engine.graph.sweep import add_into, sweep
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.run.quantity import Reader
@@ -86,28 +88,18 @@ def _guarded(multiply: BlockProduct, graph: ModelGraph, savefield: str) -> Block
     return guarded
 
 
-def _column_by_column(multiply: Callable[[int, Tensor], Tensor]) -> BlockProduct:
-    def column(index: int, vector: Bundle) -> Bundle:
-        return {0: multiply(index, vector[0])}
-
-    return lambda index, vectors: map_columns(partial(column, index), {0: vectors})[0]
+def _by_block(graph: ModelGraph, make_product: Callable[[], Product]) -> BlockProduct:
+    """The product is made when it is first used."""
+    product = cache(lambda: batched(graph, make_product()))
+    return lambda index, vectors: product()([vectors], slice(index, index + 1))[0]
 
 
 def _sandwich(objective: Objective, diagonals: dict[Edge, Tensor]) -> BlockProduct:
     """Return the product with JᵀHJ, plus JₖᵀDₖJₖ for diagonals Dₖ at other tensors of the graph."""
     graph, cut = objective.graph, objective.cut
     require_predictions(graph, cut)
-    jacobian = Jacobian(graph, list(dict.fromkeys([*cut.predictions, *diagonals])), graph.parameters)
     hessian = Curvature(graph, cut.steps, objective.seeds, cut.predictions)
-
-    def multiply(index: int, vector: Tensor) -> Tensor:
-        tangents = jacobian.times([vector], slice(index, index + 1))
-        columns = hessian @ tangents
-        for edge in diagonals.keys() & tangents.keys():
-            add_into(columns, edge, diagonals[edge] * tangents[edge])
-        return jacobian.transposed_times(columns, slice(index, index + 1))[0]
-
-    return _column_by_column(multiply)
+    return _by_block(graph, partial(ggn_product, graph, hessian, graph.parameters, diagonals))
 
 
 def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
@@ -186,18 +178,14 @@ class HMP(_Product):
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
         graph = objective.graph
-        require_twice_differentiable(objective.graph, (op for op in graph.ops if op.reach))
+        require_second_derivatives(graph, graph.parameters)
 
-        @cache
-        def slopes() -> Sequence[Tensor | None]:
+        def make_product() -> Product:
             with torch.enable_grad():
                 gradient = {graph.for_autograd(edge): column[0] for edge, column in objective.gradient().items()}
-            return differentiable_gradients(graph, list(gradient), graph.parameters, list(gradient.values()))
+            return hessian_product(graph, list(gradient), list(gradient.values()), graph.parameters)
 
-        def multiply(index: int, vector: Tensor) -> Tensor:
-            return pull_back(graph, [slopes()[index]], [graph.parameters[index]], [vector])[0]
-
-        return _column_by_column(multiply)
+        return _by_block(graph, make_product)
 
 
 class PCHMP(_Product):

@@ -1,13 +1,15 @@
 """Autograd's product with a transposed Jacobian, in which whatever is not connected counts as zero."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from curvext._engine.base.torch.modes import unintercepted
-from curvext._engine.graph.graph import Graph
+from curvext._engine.curvature.products import require_second_derivatives
 from curvext._engine.graph.second_order import exact_second_derivatives
+from curvext._engine.plan.model_graph import ModelGraph
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -49,6 +51,13 @@ def as_results(tensors: Tensors) -> tuple[Tensor, ...]:
     return results
 
 
+def checked_graph(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> ModelGraph:
+    """The graph of `ys`, which is refused unless they can be differentiated twice by `xs`."""
+    graph = ModelGraph(ys, xs)
+    require_second_derivatives(graph, xs)
+    return graph
+
+
 def pull_back(
     ys: Sequence[Tensor], xs: Sequence[Tensor], ws: Sequence[Tensor], *, create_graph: bool, retain_graph: bool = True
 ) -> tuple[Tensor, ...]:
@@ -57,7 +66,7 @@ def pull_back(
     if not connected:
         return tuple(torch.zeros_like(x) for x in xs)
     outputs, cotangents = zip(*connected)
-    with unintercepted(), exact_second_derivatives(Graph(outputs if create_graph else ())):
+    with unintercepted(), exact_second_derivatives(checked_graph(outputs, xs)) if create_graph else nullcontext():
         products = torch.autograd.grad(
             outputs, xs, cotangents, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
         )

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from curvext.hessianfree._autograd import Tensors, as_results, as_scalar, as_variables, pull_back
-from curvext.hessianfree.lop import L_op
-from curvext.hessianfree.rop import R_op
+from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.objective import seed_columns
+from curvext._engine.curvature.products import edges_of, ggn_product, steps_to
+from curvext._engine.graph.ops import below
+from curvext.hessianfree._autograd import Tensors, as_results, as_scalar, as_variables, as_vector, checked_graph
 
 __all__ = ["ggn_vector_product", "ggn_vector_product_from_plist"]
 
@@ -38,11 +40,11 @@ def ggn_vector_product_from_plist(loss: Tensor, output: Tensors, plist: Tensors,
         Detached tensors shaped like `v`; zeros for a parameter that `output` does not depend on.
     """
     params = as_variables(plist)
-    outputs = [tensor for tensor in as_results(output) if tensor.requires_grad]
-    slopes = torch.autograd.grad(as_scalar(loss), outputs, create_graph=True, allow_unused=True)
-    used = [(tensor, slope) for tensor, slope in zip(outputs, slopes) if slope is not None]
-    if not used:
+    outputs, v = as_results(output), as_vector(v, like=params)
+    graph = checked_graph([as_scalar(loss)], params)
+    if not (predictions := edges_of(graph, outputs)):
         raise ValueError("The loss was not computed from this output. Pass the very tensor that went into the loss.")
-    predictions, gradient = zip(*used)
-    curved = pull_back(gradient, predictions, R_op(predictions, params, v), create_graph=False)
-    return L_op(predictions, params, curved)
+    model = below(edge.op for edge in predictions)
+    steps = [(op, slots) for op, slots in steps_to(graph, predictions) if op not in model]
+    hessian = Curvature(graph, steps, seed_columns(graph.roots, [torch.ones_like(loss)]), predictions)
+    return tuple(part.detach() for part in ggn_product(graph, hessian, params)(v))

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from curvext.hessianfree._autograd import Tensors, as_scalar, as_tuple, as_variables, as_vector, pull_back
+from curvext._engine.curvature.products import hessian_product
+from curvext.hessianfree._autograd import (
+    Tensors,
+    as_scalar,
+    as_tuple,
+    as_variables,
+    as_vector,
+    checked_graph,
+    pull_back,
+)
 
 __all__ = ["hessian_vector_product"]
 
@@ -14,7 +23,7 @@ def hessian_vector_product(
     """Compute Hv, where H = d²`f`/d`params`². The graph of `f` is kept.
 
     Args:
-        f: A scalar, computed from `params` by operations whose backward is differentiable.
+        f: A scalar, computed from `params`. An operation that has no second derivative is refused.
         params: A tensor or several that require grad.
         v: The vector, shaped like `params`.
         grad_params: The gradient of `f`, taken with `create_graph=True`. It saves one backward pass per product.
@@ -26,7 +35,10 @@ def hessian_vector_product(
     params = as_variables(params)
     v = as_vector(v, like=params)
     gradient = () if grad_params is None else as_tuple(grad_params)
+    graph = checked_graph([as_scalar(f)], params)
     # A gradient taken without create_graph would pass for a constant, and give zeros.
     if not any(part.requires_grad for part in gradient):
-        gradient = pull_back([as_scalar(f)], params, [torch.ones_like(f)], create_graph=True)
+        if detach:
+            return tuple(part.detach() for part in hessian_product(graph, [f], [torch.ones_like(f)], params)(v))
+        gradient = pull_back([f], params, [torch.ones_like(f)], create_graph=True)
     return pull_back(as_vector(gradient, like=params), params, v, create_graph=not detach)

@@ -12,7 +12,7 @@ def R_op(ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detac
     """Compute Jv, where J = d`ys`/d`xs`.
 
     Args:
-        ys: A tensor or several, computed from `xs` by operations whose backward is differentiable.
+        ys: A tensor or several, computed from `xs`. An operation that has no second derivative is refused.
         xs: A tensor or several that require grad. One that `ys` do not depend on adds nothing.
         vs: The vector v, shaped like `xs`.
         retain_graph: Whether the graph of `ys` can be used again afterwards.

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from curvext._engine.base.ranks import Group, gather
 from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.drivers.datasets.merging import feed_data, trainable
+from curvext._engine.drivers.datasets.merging import Parameters, feed_data, trainable
 from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext.influence._batches import Batches
-from curvext.influence._inverse import Inverse
 from curvext.influence._queries import Queries
 from curvext.influence._training import Products, SelfProducts
+from curvext.kronecker._inverse import Inverse
 
 __all__ = ["scores", "self_scores"]
 
@@ -63,7 +63,7 @@ def scores(
     read = partial(_Data, model, loss_fn, reduction=reduction, progress=progress)
     training = read(batches := Batches(train, "train"), group=group)
     parameters = trainable(training.model, params)
-    inverse = Inverse(training, parameters, curvature, damping)
+    inverse = _inverse(training, parameters, curvature, damping)
     asked = Queries(Batches(queries, "queries"), inverse, max_queries, training.group)
     found: list[tuple[list[int], Tensor]] = []
     with evaluation_mode(training.model):
@@ -104,10 +104,14 @@ def self_scores(
     """
     training = _Data(model, loss_fn, Batches(train, "train"), reduction=reduction, progress=progress, group=group)
     parameters = trainable(training.model, params)
-    products = SelfProducts(Inverse(training, parameters, curvature, damping), training.group)
+    products = SelfProducts(_inverse(training, parameters, curvature, damping), training.group)
     with evaluation_mode(training.model):
         feed_data(training, [products], "Scoring", allow_coupling)
     return products.joined()
+
+
+def _inverse(data: Data, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float) -> Inverse:
+    return Inverse(data.model, parameters, curvature, damping, data.device if data.lockstep else None)
 
 
 def _require_another_pass(train: Iterable[Any], fitting: int, group: Group) -> None:

@@ -18,7 +18,7 @@ from curvext._engine.forms.reductions.statistics import Stack
 from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.run import Run
 from curvext.influence._batches import Batches
-from curvext.influence._inverse import Inverse
+from curvext.kronecker._inverse import Inverse
 from curvext.kronecker._rotation import Rotation
 
 _SHARE = 1 / 3  # Of the free memory. Joining the batches may take as much again, and the passes need the rest.

@@ -17,7 +17,7 @@ from curvext._engine.forms.reductions.statistics import Norms
 from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.run import Run
 from curvext.extensions import DirectionalGrad
-from curvext.influence._inverse import Inverse
+from curvext.kronecker._inverse import Inverse
 from curvext.kronecker._rotation import Rotation
 
 

@@ -14,7 +14,7 @@ from curvext._engine.base.placement import ShardedPlacement
 from curvext._engine.base.ranks import Group, gather, replica
 from curvext._engine.base.torch.modules import BatchNorm
 from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
-from curvext._engine.drivers.datasets.terms import Term, read_terms
+from curvext._engine.drivers.datasets.terms import Term, graph_epsilon, read_terms
 from curvext._engine.drivers.datasets.weights import LossReduction, Weigher, coarsest_epsilon, rounding
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ class Totals:
     divisor: float  # A batch's share of the whole loss is its weight divided by this.
     loss: float
     loss_rounding: float  # by how much `loss` may differ between passes over the same samples
+    epsilon: float  # of the coarsest dtype that the model computes in
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Shard:
     weight: float = 0.0
     loss: float = 0.0
     loss_rounding: float = 0.0
+    epsilon: float = 0.0
     error: Exception | None = None
 
 
@@ -74,7 +76,7 @@ class Data:
         if (param := next(self.model.parameters(), None)) is None:
             raise ValueError("The model has no parameters.")
         self._loss_fn, self._batches, self._progress, self.group = loss_fn, batches, progress, group
-        self._device = self.lockstep.device if self.lockstep else param.device
+        self.device = self.lockstep.device if self.lockstep else param.device
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
@@ -116,7 +118,7 @@ class Data:
         self._first_pass = False
         divisor = weight if self._weigher.formula and self._weigher.formula.is_mean else 1.0
         loss, loss_rounding = sum(each.loss for each in shards), sum(each.loss_rounding for each in shards)
-        return Totals(divisor, loss / divisor, loss_rounding / divisor)
+        return Totals(divisor, loss / divisor, loss_rounding / divisor, max(each.epsilon for each in shards))
 
     def _run_shard(
         self,
@@ -128,14 +130,13 @@ class Data:
     ) -> None:
         # One batch is the whole data set, whatever the loss.
         alone = self.group is None and not self._weighs_alone and length_hint(self._batches) == 1
-        epsilon = coarsest_epsilon(self.model)
         for item in tqdm(self._batches, description, leave=None, unit=" batches", disable=not self._progress):
-            batch = Batch.load(item, self._device)
+            batch = Batch.load(item, self.device)
             if batch.samples == 0:
                 continue
             if alone and shard.batches:
                 raise ValueError("`data` has length 1 but yields several batches. Correct its `__len__`.")
-            results, loss, terms = self._compute(compute, batch)
+            results, loss, terms = self._compute(compute, batch, shard)
             weight = float(bool(results)) if alone else self._weigher.weight(batch, terms, check=self._first_pass)
             if not weight:
                 if uncounted is not None:
@@ -148,14 +149,18 @@ class Data:
             shard.batches += 1
             shard.weight += weight
             shard.loss += weight * loss.item()
-            shard.loss_rounding += weight * rounding(loss, epsilon)
+            shard.loss_rounding += weight * rounding(loss, shard.epsilon)
 
-    def _compute(self, compute: Callable[[Forward], T], batch: Batch) -> tuple[list[T], Tensor, list[Term]]:
+    def _compute(
+        self, compute: Callable[[Forward], T], batch: Batch, shard: _Shard
+    ) -> tuple[list[T], Tensor, list[Term]]:
         """The batch's result in a list, which is empty if its loss is 0/0, then its loss and the loss's terms."""
         readings = []
 
         def forward() -> Tensor:
             loss = batch.loss(self.model, self._loss_fn)
+            if not shard.epsilon:
+                shard.epsilon = max(coarsest_epsilon(self.model), graph_epsilon(loss))
             terms = read_terms(loss)
             readings.append((loss.detach(), terms))
             if any(divisor.value == 0 for term in terms for divisor in term.divisors):

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from curvext._engine.base.torch.nodes import Node, output_shape, saved
+from curvext._engine.base.torch.nodes import Node, output_shape, outputs_of, saved, walk
 
 _MEAN = 1  # at::Reduction::Mean
 _ADDITIONS = {"Add", "Sub"}
@@ -46,6 +47,13 @@ def term_sizes(loss: Tensor) -> list[int]:
             pending += found
         sizes.append(sum(map(_numel, seen)))
     return sizes
+
+
+def graph_epsilon(loss: Tensor) -> float:
+    """The epsilon of the coarsest dtype in the graph, which shows an autocast inside the model's `forward` too."""
+    nodes, _ = walk([loss.grad_fn] if loss.grad_fn else [], {})
+    dtypes = {loss.dtype, *(dtype for node in nodes for dtype in outputs_of(node)[1])}
+    return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
 
 
 def _split(loss: Tensor) -> Iterator[tuple[Term, GradientEdge]]:

@@ -36,7 +36,7 @@ def coarsest_epsilon(model: nn.Module) -> float:
     dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
     devices = filter(torch.amp.is_autocast_available, {param.device.type for param in model.parameters()})
     dtypes |= {torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
+    return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 
 
 def rounding(loss: Tensor, epsilon: float) -> float:

@@ -5,31 +5,42 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from curvext._engine.drivers.datasets.merging import Parameters
-from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.forms.kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
 from curvext.kronecker._scope import Scope, fits_both, partners
 
 
 class Inverse:
-    """The scopes that cover the parameters, each with its block on the parameter's device."""
+    """The scopes that cover the parameters, each with its block on the parameter's device.
 
-    def __init__(self, data: Data, parameters: Parameters, curvature: Mapping[str, Any] | None, damping: float) -> None:
+    Args:
+        device: Where all parameters are worked on, if FSDP stores them elsewhere.
+        argument: What the user calls `curvature`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        curvature: Mapping[str, Any] | None,
+        damping: float,
+        device: torch.device | None = None,
+        argument: str = "curvature",
+    ) -> None:
         require_damping(damping)
-        self._lockstep = data.lockstep
+        self._device, self._argument = device, argument
         self.parameters, self.damping, self.is_identity = parameters, float(damping), curvature is None
         if curvature is None:
             self.scopes = [Scope(name, None, parameter) for name, parameter in parameters.items()]
             return
         if not isinstance(curvature, Mapping):
             raise TypeError(
-                f"curvature must map parameter names to blocks, as ekfac's result does, not be a "
+                f"{argument} must map parameter names to blocks, as ekfac's result does, not be a "
                 f"{type(curvature).__name__}."
             )
-        biases = partners(data.model, parameters)
+        biases = partners(model, parameters)
         scopes = [
             self._scope(name, curvature[name], parameters[biases[name]] if name in biases else None)
             for name in parameters
@@ -39,7 +50,7 @@ class Inverse:
         self.scopes = [scope for scope in scopes if id(scope.weight) not in joined]
         if missing := [name for name, p in parameters.items() if name not in curvature and id(p) not in joined]:
             raise ValueError(
-                f"curvature has no block for '{missing[0]}'{f' and {len(missing) - 1} more' * (len(missing) > 1)}. "
+                f"{argument} has no block for '{missing[0]}'{f' and {len(missing) - 1} more' * (len(missing) > 1)}. "
                 "Fit it on this model, and pass the same `params` as there."
             )
         for scope in self.scopes:
@@ -53,8 +64,8 @@ class Inverse:
             block = block._eigen if isinstance(block, Kronecker) else block
             if not isinstance(block, EigenBlock):
                 raise TypeError(
-                    f"curvature['{name}'] is a {type(given).__name__}. Pass a block of ekfac, a Kronecker or a list of "
-                    "factors. A diagonal d is [d.flatten()]."
+                    f"{self._argument}['{name}'] is a {type(given).__name__}. Pass a block of ekfac, a Kronecker or "
+                    "a list of factors. A diagonal d is [d.flatten()]."
                 )
             sizes = block.eigenvalues.shape
             is_joined = bias is not None and fits_both(sizes, weight, bias)
@@ -69,13 +80,23 @@ class Inverse:
         )
 
     def device_of(self, parameter: Tensor) -> torch.device:
-        """Return where it is worked on. FSDP may store it elsewhere."""
-        return self._lockstep.device if self._lockstep else parameter.device
+        return self._device or parameter.device
 
     def eigenvalues(self, scope: Scope) -> Tensor:
         """Return those of K + damping·I, flat."""
         assert scope.block is not None
         return scope.block._invertible(self.damping)
+
+    def solve(self, stacks: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Multiply Q vectors, given as `[Q, *p]` or flat for each parameter. There must be blocks."""
+        solved: dict[Tensor, Tensor] = {}
+        for scope in self.scopes:
+            assert scope.block is not None
+            parts = [stacks[parameter].to(self.device_of(parameter)) for parameter in scope.parameters]
+            joined = parts[0] if scope.bias is None else _with_bias(scope, *parts)
+            found = scope.block.solve(joined, self.damping, stacked=True)
+            solved.update(zip(scope.parameters, scope.split(found)))
+        return solved
 
     def solve_rotated(self, scope: Scope, rotated: Tensor, factor: float) -> Tensor:
         """Turn a stack of Qᵀg into factor · (K + damping·I)⁻¹g, in place."""
@@ -85,3 +106,10 @@ class Inverse:
         for span in spans(len(rows), chunk_size(rows.device) // rows.shape[1]):
             rows[span] = scope.block._from_eigenbasis(rows[span] * scales)
         return rotated
+
+
+def _with_bias(scope: Scope, weights: Tensor, biases: Tensor) -> Tensor:
+    """Undo `scope.split`."""
+    axis = 1 + scope.input_axis
+    weights = weights.reshape(len(weights), len(scope.weight), -1)
+    return torch.cat([weights, biases.unsqueeze(axis)], axis)
