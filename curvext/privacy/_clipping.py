@@ -1,6 +1,6 @@
 """From the losses of one piece to the sums of their clipped gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -19,13 +19,37 @@ _STABILITY = 0.01  # Of automatic clipping.
 
 def clipped_sums(losses: Tensor, parameters: Sequence[Tensor], clipping: str, max_norm: float) -> dict[Tensor, Tensor]:
     """Return Σₙ clip(gₙ) for each parameter of the models that made the losses `[N]`. Nothing else is changed."""
-    bound = max_norm / len(parameters) ** 0.5 if clipping == "per_layer" and parameters else max_norm
-    sums = _Sums(partial(CLIPPINGS[clipping], bound), clipping == "per_layer", len(losses))
+    sums = _Sums(_weigher(clipping, max_norm, parameters), clipping == "per_layer", len(losses))
     if not compute(losses, torch.ones_like(losses), parameters, lambda run: [sums]):
         raise UnsupportedError(
             "The losses depend on no trainable parameter of the engine's model. Compute them with that model."
         )
     return sums.found
+
+
+def clipped_gradient(
+    terms: Iterable[Tensor], parameters: Sequence[Tensor], clipping: str, max_norm: float
+) -> dict[Tensor, Tensor]:
+    """Return clip(g) for one sample whose loss is the sum of the terms. It is plain autograd, so any model will do."""
+    totals: dict[Tensor, Tensor] = {}
+    for term in terms:
+        for parameter, part in zip(parameters, torch.autograd.grad(term, parameters, allow_unused=True)):
+            if part is not None:
+                part = part.to_dense().to(torch.promote_types(part.dtype, torch.float32))
+                totals[parameter] = totals[parameter] + part if parameter in totals else part
+    if not totals:
+        return {}
+    device = next(iter(totals)).device
+    squared = torch.stack([torch.linalg.vector_norm(total).to(device) for total in totals.values()]).square()
+    weights = _weigher(clipping, max_norm, parameters)(squared if clipping == "per_layer" else squared.sum())
+    for parameter, weight in zip(totals, weights.expand(len(totals))):
+        totals[parameter] = (totals[parameter] * weight.to(parameter.device)).nan_to_num_(0, 0, 0)
+    return totals
+
+
+def _weigher(clipping: str, max_norm: float, parameters: Sequence[Tensor]) -> Weigh:
+    bound = max_norm / len(parameters) ** 0.5 if clipping == "per_layer" and parameters else max_norm
+    return partial(CLIPPINGS[clipping], bound)
 
 
 def _flat(max_norm: float, squared: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """DP-SGD for any model and any `torch.optim` optimizer."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ from curvext.privacy._accounting import (
     to_state,
     with_step,
 )
-from curvext.privacy._clipping import CLIPPINGS, clipped_sums
+from curvext.privacy._clipping import CLIPPINGS, clipped_gradient, clipped_sums
 from curvext.privacy._compiled import CompiledPiece
 from curvext.privacy._loader import sample_rate
 from curvext.privacy._noise import noisy_means
@@ -174,6 +174,15 @@ class PrivacyEngine:
         _require_vector(losses)
         require_no_side_channel(self._model, len(losses))
         return clipped_sums(losses, self._trainable(), self._clipping, self._max_norm) if losses.requires_grad else {}
+
+    def _backward_one(self, terms: Iterable[Tensor]) -> None:
+        """For a caller that knows all the terms to come from one sample. Nothing then needs to be kept apart."""
+        require_no_side_channel(self._model, 1)
+        self._add(clipped_gradient(terms, self._trainable(), self._clipping, self._max_norm))
+
+    def _backward_nothing(self, losses: Tensor) -> None:
+        """Take part in the other ranks' backward pass."""
+        self._add(self._clip(losses * 0))
 
     @torch.no_grad()
     def _add(self, sums: dict[Tensor, Tensor]) -> None:

@@ -10,6 +10,10 @@ from curvext._engine.plan.reading import STATE_THEM
 from curvext._engine.run.run import Run
 
 
+class MixedLosses(UnsupportedError):
+    """A loss reads the predictions of several samples."""
+
+
 def require_no_side_channel(model: nn.Module, n: int) -> None:
     """Some layers use the batch without a gradient, so that the graph does not show it."""
     for name, module in model.named_modules():
@@ -42,7 +46,7 @@ def require_one_loss_each(run: Run, count: int) -> None:
             "changes the others' gradients. Turn it off."
         )
     if count > 1 and not each_loss_reads_one_sample(run.graph, run.plan):
-        raise UnsupportedError(
+        raise MixedLosses(
             "The losses mix the samples: one of them depends on several samples' predictions, as with a "
             "contrastive or a balancing loss, so one sample could move the sum by more than max_norm. Compute "
             "each loss from its own sample alone."

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
 from curvext import UnsupportedError  # noqa: E402
-from test.privacy.support import seeded  # noqa: E402
+from curvext.integrations.transformers import PrivateTrainer  # noqa: E402
+from test.privacy.support import MAX_NORM, clipped_by_loop, seeded  # noqa: E402
 from test.privacy.tiny import (  # noqa: E402
     SIZES,
     Bigram,
     assert_steps_by_the_clipped_mean,
     gpt2,
+    llama,
     padded,
     texts,
     trainer_for,
@@ -41,8 +43,8 @@ def bert(kind, **options):
     return kind(transformers.BertConfig(**SIZES, **no_dropout, intermediate_size=8, initializer_range=0.3, **options))
 
 
-def lora(model, task="CAUSAL_LM"):
-    config = peft.LoraConfig(task_type=task, r=2, fan_in_fan_out=True, init_lora_weights=False)
+def lora(model, task="CAUSAL_LM", **options):
+    config = peft.LoraConfig(task_type=task, r=2, init_lora_weights=False, **options or {"fan_in_fan_out": True})
     return peft.get_peft_model(model, config)
 
 
@@ -75,14 +77,13 @@ TASKS = {
 @pytest.mark.parametrize("task", TASKS)
 def test_a_step_is_the_mean_of_each_samples_clipped_gradient(task, tmp_path):
     make, label = TASKS[task]
-    assert_steps_by_the_clipped_mean(make(), texts(label), tmp_path)
+    assert assert_steps_by_the_clipped_mean(make(), texts(label), tmp_path) == [(2, 9), (2, 4), (2, 5)]
 
 
 @pytest.mark.parametrize("shifts", [False, True])
 def test_a_plain_module_is_asked_whether_it_shifts_labels(shifts, tmp_path):
-    assert_steps_by_the_clipped_mean(Bigram(shifts), texts(), tmp_path)
-    with pytest.raises(UnsupportedError, match="first sample"):
-        trainer_for(Bigram(shifts), texts(lambda ids: torch.full_like(ids, -100)), tmp_path).train()
+    data = [texts(lambda ids: torch.full_like(ids, -100))[0], *texts()[1:]]  # The first tells nothing.
+    assert len(assert_steps_by_the_clipped_mean(Bigram(shifts), data, tmp_path)) == 3
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,8 @@ def test_a_plain_module_is_asked_whether_it_shifts_labels(shifts, tmp_path):
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_settings_that_change_nothing(arguments, options, tmp_path):
-    assert_steps_by_the_clipped_mean(lora(gpt2()) if arguments else gpt2(), texts(), tmp_path, arguments, **options)
+    model = lora(gpt2()) if arguments else gpt2()
+    assert len(assert_steps_by_the_clipped_mean(model, texts(), tmp_path, arguments, **options)) <= 3
 
 
 def test_label_smoothing(tmp_path):
@@ -108,15 +110,11 @@ def test_label_smoothing(tmp_path):
     assert_steps_by_the_clipped_mean(gpt2(), texts(), tmp_path, {"label_smoothing_factor": 0.2}, smoothed)
 
 
-def test_a_balancing_loss_is_left_out_with_a_warning(tmp_path):
+def test_a_balancing_loss_is_over_each_samples_own_tokens(tmp_path):
     sizes = SIZES | {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 3, "initializer_range": 0.3}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, output_router_logits=True))
 
-    def plain(output, sample):
-        return F.cross_entropy(output.logits[0, :-1], sample["labels"][1:])
-
-    with pytest.warns(UserWarning, match="balancing loss"):
-        assert_steps_by_the_clipped_mean(model, texts(), tmp_path, loss=plain)
+    assert len(assert_steps_by_the_clipped_mean(model, texts(), tmp_path)) == 6
 
 
 def with_restarts(samples):
@@ -124,14 +122,70 @@ def with_restarts(samples):
     return batch | {"position_ids": torch.arange(batch["labels"].shape[1]).expand(len(samples), -1) % 2}
 
 
+def test_items_that_were_packed_beforehand_are_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match="packing=True"):
+        trainer_for(gpt2(), texts(), tmp_path, data_collator=with_restarts).train()
+    with pytest.raises(UnsupportedError, match="packing=True"):
+        trainer_for(gpt2(), [item | {"seq_lengths": [1, 1]} for item in texts()], tmp_path).train()
+
+
+WHOLE = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
+FLATTENING = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+
+
 @pytest.mark.parametrize(
-    "collator", [transformers.DataCollatorWithFlattening(return_position_ids=False), with_restarts]
+    ("options", "shapes"),
+    [
+        ({"packing": True}, [(1, 27)]),
+        ({"packing": 12}, [(1, 12), (1, 11), (1, 4)]),
+        ({"data_collator": lambda items: FLATTENING(items), "packing": True}, [(1, 27)]),
+        ({"data_collator": transformers.DataCollatorWithFlattening(return_position_ids=False)}, [(1, 27)]),
+    ],
 )
-def test_packed_rows_are_refused(collator, tmp_path):
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(1, 11, (6, 4))]
-    data = data if collator is with_restarts else [{"input_ids": sample["labels"].tolist()} for sample in data]
-    with pytest.raises(UnsupportedError, match="packed"):
-        trainer_for(gpt2(), data, tmp_path, data_collator=collator).train()
+@pytest.mark.parametrize("make", [llama, lambda: lora(llama(), target_modules=["down_proj"])], ids=["all", "lora"])
+def test_drawn_items_are_packed(make, options, shapes, tmp_path):
+    assert assert_steps_by_the_clipped_mean(make(), texts(), tmp_path, WHOLE, **options) == shapes
+
+
+def test_items_are_padded_where_attention_would_cross_a_packed_row(tmp_path):
+    model = bert(transformers.BertForMaskedLM)
+    assert assert_steps_by_the_clipped_mean(model, texts(), tmp_path, WHOLE, packing=True) == [(6, 9)]
+
+
+class SquaredLogits(PrivateTrainer):
+    def sample_losses(self, model, batch):
+        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        return self.reduce(logits.square().sum(2) * batch["attention_mask"])
+
+
+@pytest.mark.parametrize(("reduce", "passes"), [(partial(torch.sum, dim=1), 3), (partial(torch.mean, dim=1), 6)])
+def test_an_objective_of_ones_own_is_what_it_gives_for_each_item_alone(reduce, passes, tmp_path):
+    def loss(output, sample):
+        return reduce(output.logits.square().sum(2))[0]
+
+    kind = type("Own", (SquaredLogits,), {"reduce": staticmethod(reduce)})
+    assert len(assert_steps_by_the_clipped_mean(gpt2(), texts(), tmp_path, loss=loss, kind=kind)) == passes
+
+
+@pytest.mark.parametrize(
+    ("reduce", "phrase"), [(torch.mean, "one loss for each item"), (lambda x: x.sum(1) - x.mean() / 2, "mix")]
+)
+def test_an_objective_for_the_whole_batch_is_refused(reduce, phrase, tmp_path):
+    kind = type("Own", (SquaredLogits,), {"reduce": staticmethod(reduce)})
+    with pytest.raises(UnsupportedError, match=phrase):
+        trainer_for(gpt2(), texts(), tmp_path, kind=kind).train()
+
+
+@pytest.mark.parametrize(("size", "packing"), [(2, False), (6, False), (6, True)])
+def test_all_rows_of_a_person_are_one_sample(size, packing, tmp_path):
+    model, data = llama(), [item | {"id": name} for item, name in zip(texts(), "abacaa")]
+    losses = [torch.stack([model(**padded([i])).loss for i in data if i["id"] == name]).mean() for name in "abc"]
+    expected, before = clipped_by_loop(model, torch.stack(losses)) / 3, weights(model)
+    options = {"user_column": "id", "packing": packing, "max_norm": MAX_NORM}
+    trainer = trainer_for(model, data, tmp_path, {"per_device_train_batch_size": size}, **options)
+    trainer.train()
+    torch.testing.assert_close(before - weights(model), expected)
+    assert trainer.engine.state_dict()["history"][0]["sample_rate"] == 1
 
 
 @pytest.mark.parametrize(
@@ -152,7 +206,9 @@ def test_settings_that_would_leak_are_refused(arguments, options, phrase, tmp_pa
 
 def test_a_batch_without_labels_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="'labels'"):
-        trainer_for(gpt2(), texts(), tmp_path, data_collator=lambda samples: {"input_ids": torch.ones(1, 2)}).train()
+        trainer_for(
+            gpt2(), texts(), tmp_path, data_collator=lambda samples: {"input_ids": samples[0]["labels"][None]}
+        ).train()
 
 
 SAMPLED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "learning_rate": 0.01}

@@ -21,6 +21,11 @@ def gpt2(kind=transformers.GPT2LMHeadModel, **options):
     return kind(transformers.GPT2Config(**sizes, **no_dropout, **options))
 
 
+def llama(**options):
+    sizes = SIZES | {"intermediate_size": 8, "initializer_range": 0.3}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **options))
+
+
 class Bigram(nn.Module):
     def __init__(self, shifts=True):
         super().__init__()
@@ -48,7 +53,7 @@ def padded(samples, side="right", label_padding=-100):
     }
 
 
-def trainer_for(model, data, folder, arguments=None, **options):
+def trainer_for(model, data, folder, arguments=None, kind=PrivateTrainer, **options):
     """By default each step takes all six samples, in pieces of two."""
     defaults = {
         "per_device_train_batch_size": 2,
@@ -65,7 +70,7 @@ def trainer_for(model, data, folder, arguments=None, **options):
     }
     arguments = transformers.TrainingArguments(str(folder), **defaults | (arguments or {}))
     options = {"max_norm": 1.0, "noise_multiplier": 0.0, "data_collator": padded} | options
-    return PrivateTrainer(model, arguments, train_dataset=data, **options)
+    return kind(model, arguments, train_dataset=data, **options)
 
 
 def weights(model):
@@ -73,7 +78,10 @@ def weights(model):
 
 
 def assert_steps_by_the_clipped_mean(model, data, folder, arguments=None, loss=None, tolerance=1e-4, **options):
-    """The reference is the model's own loss, on each sample alone. About half of the gradients are clipped."""
+    """The reference is the model's own loss, on each sample alone. About half of the gradients are clipped.
+
+    Return the shapes of the batches that the model was trained on.
+    """
     twin, before, rows = copy.deepcopy(model), weights(model), []
     for sample in data:
         output = twin(**padded([sample]))
@@ -82,5 +90,13 @@ def assert_steps_by_the_clipped_mean(model, data, folder, arguments=None, loss=N
     gradients = [torch.stack(column) for column in zip(*rows)]
     max_norm = float(torch.cat([g.flatten(1) for g in gradients], 1).norm(dim=1).median())
     expected = clipped(gradients, options.get("clipping", "flat"), max_norm) / len(data)
+    shapes = []
+
+    def watch(module, args, kwargs):
+        if module.training:
+            shapes.append(tuple(next(iter(kwargs.values())).shape))
+
+    model.register_forward_pre_hook(watch, with_kwargs=True)
     trainer_for(model, data, folder, arguments, max_norm=max_norm, **options).train()
     assert (before - weights(model) - expected).norm() < tolerance * expected.norm()
+    return shapes

@@ -1,10 +1,10 @@
 """A Hugging Face `Trainer` that trains with differential privacy."""
 
-import inspect
 import json
 import math
 import sys
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,25 +12,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 from transformers.trainer_utils import RemoveColumnsCollator, TrainOutput, get_last_checkpoint
 
-from curvext._engine.base.errors import UnsupportedError, warn
-from curvext._engine.base.ranks import Group
-from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.ranks import Group, gather
+from curvext.integrations.transformers._losses import OwnLoss
+from curvext.integrations.transformers._made_up import outline_of
+from curvext.integrations.transformers._people import People
+from curvext.integrations.transformers._pieces import Pieces
+from curvext.integrations.transformers._rows import Rows, one_item, require_unpacked
 from curvext.privacy import PrivacyEngine, poisson_loader
 from curvext.privacy._randomness import fresh_secret, stream, torch_generator
-from curvext.privacy._rows import LABELS, require_unpacked, row_losses, separate_rows
 
 _STATE_FILE = "privacy.json"
+_STEPS_TO_LOOK_AGAIN = {8**power for power in range(1, 10)}
 
 
 class PrivateTrainer(Trainer):
-    """A `Trainer` for language models and classifiers whose steps are those of a `PrivacyEngine`.
+    """A `Trainer` whose steps are those of a `PrivacyEngine`.
 
     A sample is an item of `train_dataset`. Each step draws its samples by Poisson sampling. Their expected number is
     the trainer's total batch size, and they are run in pieces of `per_device_train_batch_size`. A sample's loss is the
-    one that it would have alone: for a language model, the mean over its own tokens. Logs hold `epsilon` and `delta`.
+    one that the model gives for it alone, unless you override `sample_losses`. Logs hold `epsilon` and `delta`.
+
+    It can stand before another trainer, as in `class Private(PrivateTrainer, Seq2SeqTrainer)`.
 
     Args:
         *args: As for `Trainer`.
@@ -42,11 +49,17 @@ class PrivateTrainer(Trainer):
         accountant: As for `PrivacyEngine`.
         generator: Makes noise and batches repeatable, so its seed must stay secret. The trainer's `seed` does not.
         log_loss: Log the training loss too, which is not private.
+        packing: Pack the items of a piece into one row. A number is the most positions in a row, but no item is cut.
+            A `DataCollatorWithFlattening` turns it on too.
+        user_column: All items with the same value in this column are one sample, whose loss is the mean of theirs.
+            The batch size then counts people.
         **kwargs: As for `Trainer`.
 
     Attributes:
         engine: The `PrivacyEngine`, once training has begun.
     """
+
+    _joins_items = True  # False runs each item alone, without an experiment.
 
     def __init__(
         self,
@@ -59,6 +72,8 @@ class PrivateTrainer(Trainer):
         accountant: Literal["rdp", "pld"] = "rdp",
         generator: torch.Generator | None = None,
         log_loss: bool = False,
+        packing: bool | int = False,
+        user_column: str | None = None,
         **kwargs: Any,
     ) -> None:
         if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and delta is None):
@@ -71,11 +86,30 @@ class PrivateTrainer(Trainer):
             "clipping": clipping,
             "accountant": accountant,
         }
-        self._given_delta, self._generator, self._logs_loss, self._shifts = delta, generator, log_loss, False
+        self._given_delta, self._generator, self._logs_loss = delta, generator, log_loss
+        self._packing = packing if isinstance(packing, bool) else positive_integer("packing", packing)
+        self._user_column = user_column
         self._spent: Mapping[str, Any] | None = None
         super().__init__(*args, **kwargs)
         self._require_private_settings()
+        self._own_loss = OwnLoss(self._on_device, self.args.label_smoothing_factor)
         self.callback_handler.callbacks.insert(0, _OnTrainBegin(self._make_engine))
+
+    def sample_losses(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        """Return one loss for each item of the batch, `[N]`. Override it for an objective of your own.
+
+        The collator sees each item alone, and the trainer joins the results: it pads labels with -100, token ids with
+        the model's pad token and all else with zeros. If that changes what an item gives, it gets a batch of its own.
+
+        Args:
+            model: The model, to be called on the batch.
+            batch: Its inputs, with the items' rows in order. `batch.sums(terms)` adds up `[rows, positions]` terms to
+                `[N]`, also where an item has several rows or a packed row has several items.
+        """
+        rows = Rows.of(batch)
+        if self.engine is None and (outline := outline_of([rows])):  # In training, the ranks learn it together.
+            self._own_loss.learn(model, tuple(column._replace(shape=(1, *column.shape[1:])) for column in outline))
+        return self._own_loss(model, rows)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As for `Trainer`. The privacy spent goes on from the checkpoint, or else from this trainer's last run."""
@@ -96,21 +130,22 @@ class PrivateTrainer(Trainer):
         """Each step's last accumulation slot holds its pieces, and the others none. Skipping slots changes nothing."""
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        self._samples = People(self.train_dataset, self._user_column) if self._user_column else self.train_dataset
         generator = self._generator
         if generator is not None:  # A resumed run must not draw the first batches again.
             source = stream(fresh_secret(generator), "batches", json.dumps(self._spent))
             generator = torch_generator(source, torch.device("cpu"))
         options = {"piece_size": self.args.per_device_train_batch_size, "generator": generator, "group": self._group}
         batch_size, slots = self._batch_size, self.args.gradient_accumulation_steps
-        draws = iter(poisson_loader(self.train_dataset, batch_size, steps=sys.maxsize, collate_fn=list, **options))
+        draws = iter(poisson_loader(self._samples, batch_size, steps=sys.maxsize, collate_fn=list, **options))
         return DataLoader(
-            range(math.ceil(len(self.train_dataset) / batch_size) * slots),  # type: ignore[arg-type]
+            range(math.ceil(len(self._samples) / batch_size) * slots),  # type: ignore[arg-type]
             collate_fn=lambda slot: {"pieces": next(draws) if (slot[0] + 1) % slots == 0 else ()},
         )
 
     def num_examples(self, dataloader: DataLoader) -> int:
         is_training = isinstance(getattr(dataloader, "dataset", None), range)
-        return len(self.train_dataset) if is_training else super().num_examples(dataloader)
+        return len(self._samples) if is_training else super().num_examples(dataloader)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Give the pieces to the engine. They bypass the wrapper, whose ranks would all have to run equally many."""
@@ -118,13 +153,12 @@ class PrivateTrainer(Trainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        total, count = torch.zeros((), device=self.args.device), 0
-        for piece in filter(None, inputs["pieces"]):
-            losses = self._losses(self._rows(piece))
-            self.engine.backward(losses)
-            if self._logs_loss:
-                total, count = total + losses.detach().sum().to(total), count + len(losses)
-        return total / max(count, 1)
+        if inputs["pieces"] and self.state.global_step in _STEPS_TO_LOOK_AGAIN:
+            self._pieces.joints.forget_what_held()
+        losses = [found for piece in inputs["pieces"] for found in self._run(piece)]
+        if self._logs_loss and losses:
+            return torch.cat(losses).mean().to(self.args.device)
+        return torch.zeros((), device=self.args.device)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for key in ["grad_norm"] if self._logs_loss else ["grad_norm", "loss", "train_loss"]:
@@ -142,31 +176,23 @@ class PrivateTrainer(Trainer):
     @property
     def _batch_size(self) -> int:
         per_rank = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
-        is_sized = hasattr(self.train_dataset, "__len__")  # The loader refuses one that is not.
-        return min(per_rank * self.args.world_size, len(self.train_dataset) if is_sized else 1)
+        is_sized = hasattr(self._samples, "__len__")  # The loader refuses one that is not.
+        return min(per_rank * self.args.world_size, len(self._samples) if is_sized else 1)
 
     @property
     def _delta(self) -> float:
-        return min(1e-5, 0.1 / len(self.train_dataset)) if self._given_delta is None else self._given_delta
+        return min(1e-5, 0.1 / len(self._samples)) if self._given_delta is None else self._given_delta
 
     @property
     def _group(self) -> Group:
         return dist.group.WORLD if self.args.world_size > 1 else None
 
-    @property
-    def _base_model(self) -> nn.Module:
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-
-    def _setting(self, name: str) -> Any:
-        return getattr(getattr(self._base_model, "config", None), name, None)
-
     def _make_engine(self) -> None:
-        self._read_own_loss()
         engine = PrivacyEngine(
             self.model,
             self.optimizer,
             batch_size=self._batch_size,
-            dataset_size=len(self.train_dataset),
+            dataset_size=len(self._samples),
             steps=None if self._privacy["epsilon"] is None else self.state.max_steps,
             generator=self._generator,
             group=self._group,
@@ -176,62 +202,52 @@ class PrivateTrainer(Trainer):
         if self._spent is not None:
             engine.load_state_dict(self._spent)
         self.engine = engine
+        packing = self._packing or isinstance(self.data_collator, DataCollatorWithFlattening)
+        size = self.args.per_device_train_batch_size
+        self._pieces = Pieces(engine, self.model, self._losses, self._on_device, size, packing)
 
-    def _rows(self, piece: list) -> dict[str, Any]:
+    def _run(self, piece: list) -> list[Tensor]:
+        drawn = [list(map(self._collated, sample if self._user_column else [sample])) for sample in piece]
+        new = {outline_of([rows]): None for sample in drawn for rows in sample if not self._own_loss.knows(rows)}
+        for outline in filter(None, chain(*gather(list(new), self._pieces.lockstep))):
+            with self.compute_loss_context_manager():
+                self._own_loss.learn(self.model, outline)
+        return self._pieces.run(drawn, self._joins_items, lambda: self._collated(self.train_dataset[0]))
+
+    def _collated(self, item: Any) -> Rows:
+        """The collator sees one item at a time, so that it cannot let one change another."""
+        require_unpacked(item)  # Its marks may be among the unused columns.
         collate = self.data_collator
-        require_unpacked(piece[0])  # Its marks may be among the unused columns.
         if self.args.remove_unused_columns:
-            columns = [*inspect.signature(self._base_model.forward).parameters, "label", "label_ids", *LABELS]
-            collate = RemoveColumnsCollator(collate, columns)
-        main_input, has_encoder = getattr(self.model, "main_input_name", ""), self._setting("is_encoder_decoder")
-        return self._prepare_inputs(separate_rows(collate(piece), len(piece), main_input, bool(has_encoder)))
+            self._set_signature_columns_if_needed()
+            collate = RemoveColumnsCollator(collate, [*self._signature_columns, "labels", "shift_labels"])
+        return one_item(collate([item]), getattr(self.model, "main_input_name", ""))
 
-    def _losses(self, rows: dict[str, Any]) -> Tensor:
-        """The model gets labels only if it needs them, since its own loss would take time and memory."""
-        labels = inspect.signature(self._base_model.forward).parameters.get("labels")
-        needs_labels = self._setting("is_encoder_decoder") or (labels and labels.default is labels.empty)
+    def _on_device(self, rows: Rows) -> Rows:
+        return Rows(self._prepare_inputs(dict(rows)), rows.owners)
+
+    def _losses(self, rows: Rows) -> Tensor:
         with self.compute_loss_context_manager():
-            output = self.model(**{key: value for key, value in rows.items() if needs_labels or key not in LABELS})
-        logits = _logits(output, after_loss=bool(needs_labels))
-        return row_losses(logits, rows, self._shifts, self._setting("problem_type"), self.args.label_smoothing_factor)
-
-    @torch.no_grad()
-    def _read_own_loss(self) -> None:
-        """See on one sample whether the model shifts its labels, and say so if its loss is not the one to be used."""
-        rows, base = self._rows([self.train_dataset[0]]), self._base_model
-        with evaluation_mode(self.model), self.compute_loss_context_manager():
-            output = self.model(**rows)
-        logits, problem = _logits(output, after_loss=True), self._setting("problem_type")
-        own = output.get("loss") if isinstance(output, Mapping) else None if output is logits else output[0]
-        errors = [
-            0.0 if own is None else float((row_losses(logits, rows, shifts, problem, 0.0).sum() / own.sum() - 1).abs())
-            for shifts in (False, True)
-        ]
-        if isinstance(base, PreTrainedModel):
-            self._shifts = base.can_generate() and not self._setting("is_encoder_decoder")
-        elif logits.ndim < 3 or min(errors) < max(errors):
-            self._shifts = errors[True] < errors[False]
-        else:
-            raise UnsupportedError(
-                "The model's loss on the first sample does not show whether a position predicts its own label or the "
-                "next. Have the model return its loss, and start the data set with a sample that has labels."
-            )
-        has_auxiliary = isinstance(output, Mapping) and output.get("aux_loss") is not None
-        if has_auxiliary or errors[self._shifts] > 0.02:
-            warn(
-                "The model's own loss differs from the plain loss of its logits and labels, which PrivateTrainer uses. "
-                "The rest, such as a router's balancing loss across the batch, is left out. To train on another loss "
-                "for each sample, use PrivacyEngine."
-            )
+            return self.sample_losses(self.model, rows)
 
     def _require_private_settings(self) -> None:
+        for cause in (cause for cause, applies in self._refusals().items() if applies):
+            raise UnsupportedError(f"{type(self).__name__} cannot train with these settings. {cause}.")
+
+    def _ignores_compute_loss(self) -> bool:
+        """Tell whether a class has its own `compute_loss`, and none before it says what that is for each item."""
+        own = [vars(kind) for kind in type(self).__mro__ if kind not in (PrivateTrainer, Trainer)]
+        first = next((names for names in own if "compute_loss" in names or "sample_losses" in names), None)
+        return first is not None and "sample_losses" not in first
+
+    def _refusals(self) -> dict[str, bool]:
         args, kind = self.args, self.accelerator.distributed_type.value
-        refused = {
+        return {
             "fp16 skips the steps that overflow, which tells of the batch. Use bf16": (
                 args.fp16 or self.accelerator.mixed_precision == "fp16"
             ),
-            "compute_loss and compute_loss_func give one loss for the batch. For your own loss, use PrivacyEngine": (
-                self.compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss
+            "compute_loss and compute_loss_func give one loss for the batch. Override sample_losses instead": (
+                self.compute_loss_func is not None or self._ignores_compute_loss()
             ),
             "NEFTune scales its noise by the longest text in the batch. Leave out neftune_noise_alpha": (
                 args.neftune_noise_alpha is not None
@@ -249,8 +265,6 @@ class PrivateTrainer(Trainer):
             "It runs whole replicas, one in each process. Start several devices with torchrun, or use PrivacyEngine "
             "with fully_shard": args.n_gpu > 1 or not (kind == "NO" or kind.startswith("MULTI_")),
         }
-        for cause in (cause for cause, applies in refused.items() if applies):
-            raise UnsupportedError(f"PrivateTrainer cannot train with these settings. {cause}.")
 
 
 class _OnTrainBegin(TrainerCallback):
@@ -261,16 +275,3 @@ class _OnTrainBegin(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._function()
-
-
-def _logits(output: Any, after_loss: bool) -> Tensor:
-    if isinstance(output, Mapping):
-        output = output.get("logits")
-    elif isinstance(output, tuple | list):
-        output = output[after_loss] if len(output) > after_loss else None
-    if not isinstance(output, Tensor) or not output.ndim:
-        raise UnsupportedError(
-            "PrivateTrainer computes each sample's loss from the model's logits, and this model returns none. Return "
-            "them as 'logits', or use PrivacyEngine."
-        )
-    return output

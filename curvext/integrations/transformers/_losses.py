@@ -1,0 +1,189 @@
+"""The loss that a model gives for each item alone, from the logits of a batch where those reproduce it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext.integrations.transformers._made_up import Outline, made_up
+from curvext.integrations.transformers._rows import IGNORED, Rows
+
+_LABELS = "labels", "shift_labels"
+_LENGTHS = 7, 10, 12
+Formula = Callable[[Tensor, Rows, float], Tensor]  # From logits, the batch and the label smoothing to `[count]`.
+
+
+class OwnLoss:
+    """Finds out on made-up items how a model's loss follows from its logits, once for each set of inputs."""
+
+    def __init__(self, place: Callable[[Rows], Rows], smoothing: float) -> None:
+        self._place, self._smoothing = place, smoothing
+        self._found: dict[frozenset, _Finding | None] = {}
+
+    def __call__(self, model: nn.Module, rows: Rows) -> Tensor:
+        if finding := self._found.get(_inputs_of(rows)):
+            logits = _logits(model, rows, finding.needs_labels)
+            return finding.formula(logits, rows, self._smoothing)
+        if self._smoothing:
+            raise UnsupportedError(
+                "label_smoothing_factor needs a loss that is the cross-entropy of the model's logits and 'labels', "
+                "and this model's is not. Leave it out, or override sample_losses."
+            )
+        if rows.count > 1:
+            raise UnsupportedError("This model's loss does not follow from its logits. Pass one item at a time.")
+        if (loss := _loss_in(model(**rows))) is None:
+            raise UnsupportedError(
+                f"The model returns no loss for the inputs {list(rows)}. If they lack 'labels', use a collator that "
+                "adds them, such as DataCollatorForLanguageModeling(tokenizer, mlm=False). Or override sample_losses."
+            )
+        return loss.reshape(1)
+
+    def knows(self, rows: Rows) -> bool:
+        return "labels" not in rows or _inputs_of(rows) in self._found
+
+    @torch.no_grad()
+    def learn(self, model: nn.Module, outline: Outline) -> None:
+        key = frozenset((column.name, column.dtype) for column in outline if column.name not in _OF_THE_JOINT)
+        if key not in self._found:
+            self._found[key] = None
+            with evaluation_mode(model), suppress(Exception):  # The model may not take made-up values.
+                self._found[key] = self._find(model, _of_any_length(outline))
+
+    def _find(self, model: nn.Module, outline: Outline) -> "_Finding | None":
+        rows = self._place(made_up(outline, _LENGTHS[0], 0, model))
+        logits, needs_labels = _logits(model, rows, True), True
+        with suppress(Exception):  # Its own loss would take time and memory.
+            needs_labels = not torch.allclose(_logits(model, rows, False), logits)
+        formulas = list(_FORMULAS)
+        for seed, length in enumerate(_LENGTHS):
+            rows = self._place(made_up(outline, length, seed, model, classes=max(logits.shape[-1], 2)))
+            if seed and "attention_mask" in rows:  # Items may come padded, and some losses read the mask.
+                rows["attention_mask"][..., -1] = 0
+            output = model(**rows)
+            if _has_auxiliary_loss(output):
+                return None
+            logits, own = _logits_in(output), _loss_in(output)
+            formulas = [formula for formula in formulas if _reproduces(formula, logits, rows, own)]
+        return _Finding(formulas[0], needs_labels) if len(formulas) == 1 else None
+
+
+class _Finding(NamedTuple):
+    formula: Formula
+    needs_labels: bool
+
+
+_OF_THE_JOINT = "attention_mask", "position_ids"
+
+
+def _inputs_of(rows: Rows) -> frozenset:
+    return frozenset((k, v.dtype) for k, v in rows.items() if isinstance(v, Tensor) and k not in _OF_THE_JOINT)
+
+
+def _of_any_length(outline: Outline) -> Outline:
+    """Texts get lengths of our choice, so that the item that gave the outline decides nothing."""
+    main = outline[0]
+    length = main.shape[1:2] if main.name.endswith("input_ids") else None
+
+    def is_text(name: str, dtype: torch.dtype, shape: tuple) -> bool:
+        if name in _LABELS or name.startswith("decoder_"):
+            return len(shape) == 2 and not dtype.is_floating_point and length is not None
+        return shape[1:2] == length
+
+    return tuple(column._replace(varies=is_text(*column[:3])) for column in outline)
+
+
+def _has_auxiliary_loss(output: Any) -> bool:
+    """A router's balancing loss may be too small to show in half precision."""
+    return isinstance(output, Mapping) and isinstance(output.get("aux_loss"), Tensor)
+
+
+def _reproduces(formula: Formula, logits: Tensor, rows: Rows, own: Tensor | None) -> bool:
+    if own is None:  # Then only the labels can tell.
+        is_real = rows["labels"].is_floating_point()
+        return logits.ndim < 3 and formula is (_squares if logits[0].numel() == 1 else _flags if is_real else _classes)
+    with suppress(Exception):
+        tolerance = max(2 * torch.finfo(own.dtype).eps, 1e-5)
+        return bool((formula(logits, rows, 0.0) - own).abs() <= tolerance * own.abs())
+    return False
+
+
+def _loss_in(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif isinstance(output, tuple | list):
+        output = output[0]
+    return output if isinstance(output, Tensor) and output.numel() == 1 and output.ndim < 2 else None
+
+
+def _logits_in(output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        output = output["logits"]
+    elif isinstance(output, tuple | list):
+        output = output[_loss_in(output) is not None]
+    return output.to(torch.promote_types(output.dtype, torch.float32))
+
+
+def _logits(model: nn.Module, rows: Rows, with_labels: bool) -> Tensor:
+    return _logits_in(model(**{key: value for key, value in rows.items() if with_labels or key not in _LABELS}))
+
+
+def next_token_losses(model: nn.Module, rows: Rows, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Return `[R, T]`: at each position the cross-entropy of the next one's label, or zero if that is ignored."""
+    logits = _logits(model, rows, with_labels=False)
+    return _cross_entropies(logits, _shifted(_on_all_positions(labels, logits)), smoothing)
+
+
+def _on_all_positions(labels: Tensor, logits: Tensor) -> Tensor:
+    """Prompt tuning puts positions in front, which have no label."""
+    return F.pad(labels.to(logits.device, torch.long), (logits.shape[1] - labels.shape[1], 0), value=IGNORED)
+
+
+def _shifted(labels: Tensor) -> Tensor:
+    """Moving the labels spares a copy of the logits."""
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def _cross_entropies(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    terms = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none", label_smoothing=smoothing)
+    return terms.view(labels.shape)
+
+
+def _mean_over_tokens(logits: Tensor, labels: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return rows.sums(_cross_entropies(logits, labels, smoothing)) / rows.sums((labels != IGNORED).long()).clamp(min=1)
+
+
+def _tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return _mean_over_tokens(logits, _on_all_positions(rows["labels"], logits), rows, smoothing)
+
+
+def _next_tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return _mean_over_tokens(logits, _shifted(_on_all_positions(rows["labels"], logits)), rows, smoothing)
+
+
+def _given_next_tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return _mean_over_tokens(logits, _on_all_positions(rows["shift_labels"], logits), rows, smoothing)
+
+
+def _classes(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    labels = rows["labels"].to(logits.device, torch.long).reshape(len(logits), 1)
+    return _mean_over_tokens(logits[:, None], labels, rows, smoothing)
+
+
+def _mean(terms: Tensor, rows: Rows) -> Tensor:
+    return rows.sums(terms) / rows.sums(torch.ones_like(terms))
+
+
+def _squares(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return _mean(F.mse_loss(logits, rows["labels"].to(logits).reshape(logits.shape), reduction="none"), rows)
+
+
+def _flags(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+    return _mean(F.binary_cross_entropy_with_logits(logits, rows["labels"].to(logits), reduction="none"), rows)
+
+
+_FORMULAS = _tokens, _next_tokens, _given_next_tokens, _classes, _squares, _flags
