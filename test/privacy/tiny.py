@@ -1,6 +1,8 @@
 """Tiny Hugging Face models and data, and a trainer whose one step shows the clipped sum."""
 
 import copy
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -8,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from curvext.integrations.transformers import PrivateTrainer
+from curvext.privacy import PrivacyEngine
 from test.privacy.support import clipped
 from test.support import trainable
 
@@ -77,6 +80,23 @@ def weights(model):
     return torch.cat([p.detach().flatten() for p in trainable(model)])
 
 
+@contextmanager
+def trained_shapes(model):
+    """Yield the shapes of the batches that reach the engine. Those of experiments do not."""
+    shapes, seen, add = [], [], PrivacyEngine._add
+
+    def watch(module, args, kwargs):
+        if torch.is_grad_enabled():
+            seen.append(tuple(next(iter(args or kwargs.values())).shape))
+
+    def adding(engine, sums):
+        shapes.append(seen[-1])
+        add(engine, sums)
+
+    with model.register_forward_pre_hook(watch, with_kwargs=True), patch.object(PrivacyEngine, "_add", adding):
+        yield shapes
+
+
 def assert_steps_by_the_clipped_mean(model, data, folder, arguments=None, loss=None, tolerance=1e-4, **options):
     """The reference is the model's own loss, on each sample alone. About half of the gradients are clipped.
 
@@ -90,13 +110,7 @@ def assert_steps_by_the_clipped_mean(model, data, folder, arguments=None, loss=N
     gradients = [torch.stack(column) for column in zip(*rows)]
     max_norm = float(torch.cat([g.flatten(1) for g in gradients], 1).norm(dim=1).median())
     expected = clipped(gradients, options.get("clipping", "flat"), max_norm) / len(data)
-    shapes = []
-
-    def watch(module, args, kwargs):
-        if module.training:
-            shapes.append(tuple(next(iter(kwargs.values())).shape))
-
-    model.register_forward_pre_hook(watch, with_kwargs=True)
-    trainer_for(model, data, folder, arguments, max_norm=max_norm, **options).train()
+    with trained_shapes(model) as shapes:
+        trainer_for(model, data, folder, arguments, max_norm=max_norm, **options).train()
     assert (before - weights(model) - expected).norm() < tolerance * expected.norm()
     return shapes
