@@ -1,12 +1,13 @@
 """What the last steps of a loss tell: whether a `GradScaler` has scaled it, and what it is a mean over."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from curvext._engine.base.torch.nodes import output_shape, saved
-from curvext._engine.drivers.datasets.terms import read_terms
+from curvext._engine.drivers.datasets.terms import Divisor, count_of, read_terms
 
 
 @torch.enable_grad()
@@ -27,11 +28,7 @@ def is_scaled(loss: Tensor, scaler: torch.amp.GradScaler) -> bool:
 
 
 def read_count(loss: Tensor, scale: Tensor | None) -> float | str | None:
-    """Return what the loss is a mean over, or "sum". A factor that was written out may be a count or a constant."""
-    inverse = None if scale is None else 1 / float(scale)
-    terms = [[d for d in term.divisors if not (d.explicit and d.value == inverse)] for term in read_terms(loss)]
-    if not any(terms):
-        return "sum"
-    means = ([divisor.value for divisor in divisors if not divisor.explicit] for divisors in terms)
-    counts = {math.prod(mean) for mean in means if mean}
-    return counts.pop() if len(counts) == 1 else None
+    """Return what the loss is a mean over, or "sum", leaving aside a scaler's factor."""
+    factor = None if scale is None else Divisor(1 / float(scale), explicit=True)
+    terms = read_terms(loss)
+    return count_of([replace(term, divisors=tuple(d for d in term.divisors if d != factor)) for term in terms])

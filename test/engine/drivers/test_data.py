@@ -13,6 +13,7 @@ from curvext import UnsupportedError
 from curvext._engine.drivers.datasets.passes import Data
 from test.devices import require_float64
 from test.engine.drivers.problems import cut
+from test.problems.base import Net
 
 require_float64()
 
@@ -122,6 +123,8 @@ def test_weight_decay_beside_a_mean_counts_once(model, x):
 UNCOMBINABLE = {
     "root of a mean": lambda model, out, y: each(out, y).mean().sqrt(),
     "maximum": lambda model, out, y: each(out, y).max(),
+    "centred logits": lambda model, out, y: F.cross_entropy(out - out.mean(0), y),
+    "centred targets": lambda model, out, y: F.mse_loss(out[:, 0], y - y.double().mean()),
     "coupled samples": lambda model, out, y: (out - out.mean(0)).square().mean(),
     "hidden count": lambda model, out, y: (each(out, y) * ((y >= 0) / (y >= 0).sum())).sum(),
     "hidden fraction": lambda model, out, y: (each(out, y) * ((y >= 0) / (y >= 0).double().mean())).mean(),
@@ -211,11 +214,65 @@ def test_dicts_tuples_and_a_loaders_lists_reach_the_model(x):
         assert_combines_to(F.cross_entropy(model(x, z), y), model, lambda out, y: each(out, y).mean(), loader)
 
 
-def test_a_loss_of_torchs_costs_one_call_of_the_model_for_each_batch(model, x):
+def calls_of(model):
     sizes = []
-    model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
-    combine(model, nn.CrossEntropyLoss(), cut(x, some_ignored(), [5, 0, 2, 5]))
-    assert sizes == [5, 2, 5]
+    model.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "make_targets"),
+    [
+        (nn.CrossEntropyLoss(CLASS_WEIGHTS), some_ignored),
+        (lambda out, y: F.cross_entropy(out[:, :3].float(), y.clone()).double(), some_ignored),
+        (lambda out, y: F.mse_loss(out.flatten(), y.flatten(), reduction="sum"), soft),
+        (lambda out, y: each(out, y).mean(), some_ignored),
+    ],
+)
+def test_a_loss_that_ends_in_one_kernel_costs_one_call_of_the_model_for_each_batch(model, x, loss_fn, make_targets):
+    y = make_targets()
+    expected, sizes = loss_fn(model(x), y), calls_of(model)
+    assert_combines_to(expected, model, loss_fn, cut(x, y, [5, 0, 3, 4]), tol=1e-6)
+    assert sizes == [5, 3, 4]
+
+
+def test_a_models_own_loss_needs_no_batch_axis(model, x):
+    """As with the patches of a vision-language model, which come first here."""
+
+    def forward(self, patches, input_ids, labels):
+        return F.cross_entropy(self.f(patches)[input_ids].sum(1), labels)
+
+    net, ids, y = Net(forward, f=model), torch.tensor([[0, 1], [2, 3], [4, 5]]), torch.tensor([0, 2, 1])
+    batches = [
+        {"patches": x[:4], "input_ids": ids[:2], "labels": y[:2]},
+        {"patches": x[4:6], "input_ids": ids[:1], "labels": y[2:]},
+    ]
+    for reduction in None, "mean":
+        assert_combines_to(net(x[:6], ids, y), net, lambda loss, _: loss, batches, reduction=reduction)
+
+
+def test_experiments_take_no_larger_batch_and_spoil_no_graph(model, x):
+    """RWKV rescales its weights in place whenever its mode has changed."""
+
+    def rescale(module, _):
+        module[2].weight.detach().mul_(1)
+
+    loss_fn, y = LOSSES["masked mean"][0], some_ignored()
+    expected, sizes, shares = gradient(loss_fn(model(x), y), model), calls_of(model), []
+    model.register_forward_pre_hook(rescale)
+    totals = Data(model, loss_fn, cut(x, y, [8, 4])).run(
+        lambda forward: forward(), lambda loss, weight: shares.append(weight * gradient(loss, model)), "Gradient"
+    )
+    torch.testing.assert_close(sum(shares) / totals.divisor, expected)
+    assert max(sizes) == 8
+
+
+def test_a_models_own_contrastive_loss_is_refused(model, x):
+    def forward(self, x):
+        return F.cross_entropy(self.f(x) @ self.f(x.flip(1)).T / 0.5, torch.arange(len(x)))
+
+    with pytest.raises(UnsupportedError, match="parts"):
+        combine(Net(forward, f=model), lambda loss, _: loss, cut(x, classes(), 6))
 
 
 def test_dropout_does_not_disturb_the_weights_and_modes_are_restored(model, x):

@@ -46,8 +46,12 @@ class Batch:
 
     @property
     def samples(self) -> int | None:
-        """The length of the first tensor among the targets, or else among the inputs."""
-        leaves = tree_leaves([self.targets, self.inputs])
+        """The length of the first tensor among the targets, or else among the inputs.
+
+        Token ids come first there, since the patches of images have no batch axis.
+        """
+        tokens = self.inputs.get("input_ids") if isinstance(self.inputs, dict) else None
+        leaves = tree_leaves([self.targets, tokens, self.inputs])
         return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), None)
 
     @torch.enable_grad()
@@ -74,7 +78,10 @@ class Batch:
     @torch.enable_grad()
     def loss(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """The scalar loss, with its graph."""
-        loss = loss_fn(self.output(model), self.targets)
+        return self.score(self.output(model), loss_fn)
+
+    def score(self, output: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
+        loss = loss_fn(output, self.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"`loss_fn` must return a scalar tensor, got {found}. Reduce it by a mean or a sum.")

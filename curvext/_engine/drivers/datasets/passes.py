@@ -14,8 +14,7 @@ from curvext._engine.base.placement import ShardedPlacement
 from curvext._engine.base.ranks import Group, gather, replica
 from curvext._engine.base.torch.modules import BatchNorm
 from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
-from curvext._engine.drivers.datasets.terms import Term, graph_epsilon, read_terms
-from curvext._engine.drivers.datasets.weights import LossReduction, Weigher, coarsest_epsilon, rounding
+from curvext._engine.drivers.datasets.weights import BatchLoss, LossReduction, Weigher, rounding
 
 T = TypeVar("T")
 Forward = Callable[[], Tensor]
@@ -136,8 +135,15 @@ class Data:
                 continue
             if alone and shard.batches:
                 raise ValueError("`data` has length 1 but yields several batches. Correct its `__len__`.")
-            results, loss, terms = self._compute(compute, batch, shard)
-            weight = float(bool(results)) if alone else self._weigher.weight(batch, terms, check=self._first_pass)
+            results, loss = self._compute(compute, batch)
+            if alone:
+                weight = float(bool(results))
+            elif self._weigher.can_weigh(loss):
+                weight = self._weigher.weight(batch, loss)
+            else:  # Experiments need the graph's memory, and a change of mode may write into what it has saved.
+                results.clear()
+                weight = self._weigher.weight(batch, loss)
+                results, loss = self._compute(compute, batch)
             if not weight:
                 if uncounted is not None:
                     with scratch_buffers(self.model):
@@ -146,31 +152,29 @@ class Data:
             if not results:
                 raise ValueError("The loss divides by zero on a batch. Give such batches a count of 0 in `reduction`.")
             collect(results.pop(), weight)
+            if self._first_pass and not alone:
+                self._weigher.check(batch, loss)
+            shard.epsilon = self._weigher.epsilon
             shard.batches += 1
             shard.weight += weight
-            shard.loss += weight * loss.item()
-            shard.loss_rounding += weight * rounding(loss, shard.epsilon)
+            shard.loss += weight * loss.value.item()
+            shard.loss_rounding += weight * rounding(loss.value, shard.epsilon)
 
-    def _compute(
-        self, compute: Callable[[Forward], T], batch: Batch, shard: _Shard
-    ) -> tuple[list[T], Tensor, list[Term]]:
-        """The batch's result in a list, which is empty if its loss is 0/0, then its loss and the loss's terms."""
+    def _compute(self, compute: Callable[[Forward], T], batch: Batch) -> tuple[list[T], BatchLoss]:
+        """The batch's result in a list, which is empty if its loss is 0/0, and that loss."""
         readings = []
 
         def forward() -> Tensor:
-            loss = batch.loss(self.model, self._loss_fn)
-            if not shard.epsilon:
-                shard.epsilon = max(coarsest_epsilon(self.model), graph_epsilon(loss))
-            terms = read_terms(loss)
-            readings.append((loss.detach(), terms))
-            if any(divisor.value == 0 for term in terms for divisor in term.divisors):
+            loss, reading = self._weigher.forward(batch)
+            readings.append(reading)
+            if any(divisor.value == 0 for term in reading.terms for divisor in term.divisors):
                 raise _NothingCounts
             return loss
 
         results = []
         with scratch_buffers(self.model), suppress(_NothingCounts):
             results.append(compute(forward))
-        return results, *readings[0]
+        return results, readings[0]
 
     def _warn_of_batch_statistics(self) -> None:
         for name, module in self.model.named_modules():

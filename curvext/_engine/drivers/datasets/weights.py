@@ -1,21 +1,32 @@
 """The weight of a batch: what a mean loss divides by on it, or 1 for a sum.
 
-The graph shows what a loss is divided by, but not whether a divisor counts the batch or is a constant. So the batch
-is repeated, and the count is the divisor that doubles. Then it is cut into parts, to check that their losses combine
-to the whole one by these weights.
+Most losses end in one of torch's kernels, whose node holds the count. For any other, the graph shows what it is divided
+by, but not whether a divisor counts the batch or is a constant. So some samples are repeated, and the count is the
+divisor that doubles. Then the batch is cut into parts, to check that their losses combine to the whole one by these
+weights.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.drivers.datasets.batch import Batch, evaluation_mode, scratch_buffers
-from curvext._engine.drivers.datasets.terms import Term, read_terms, term_sizes
+from curvext._engine.drivers.datasets.terms import (
+    Term,
+    count_of,
+    graph_epsilon,
+    is_one_kernel,
+    read_terms,
+    scores_samples_apart,
+    term_sizes,
+)
+from curvext._engine.samples.record.inputs import tensors_in
 
 LossReduction = Literal["mean", "sum"] | Callable[[Any, Any], float | Tensor] | None
 
@@ -31,7 +42,15 @@ class Formula:
     coefficients: tuple[float, ...] = ()  # of each term's numerator in the weighted loss; empty if unknown
 
 
-def coarsest_epsilon(model: nn.Module) -> float:
+class BatchLoss(NamedTuple):
+    """What is kept of a batch's loss once its graph is gone."""
+
+    value: Tensor
+    terms: list[Term]
+    is_plain: bool  # The graph tells all: the loss adds up or averages one term for each prediction.
+
+
+def _coarsest_epsilon(model: nn.Module) -> float:
     """The epsilon of the coarsest dtype that the model computes in."""
     dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
     devices = filter(torch.amp.is_autocast_available, {param.device.type for param in model.parameters()})
@@ -56,25 +75,47 @@ class Weigher:
             )
         self._model, self._loss_fn, self._reduction = model, loss_fn, reduction
         self._loss_is_torchs = str(getattr(loss_fn, "__module__", "")).startswith("torch.nn.")
+        self.epsilon = 0.0  # Of the coarsest dtype that the model computes in, once a loss has shown it.
         # Counts and class weights are often float32 in a float64 model.
-        self._epsilon = max(coarsest_epsilon(model), torch.finfo(torch.float32).eps)
+        self._count_epsilon = max(_coarsest_epsilon(model), torch.finfo(torch.float32).eps)
         self._roles: dict[tuple, list[_Role]] = {}
         self._checked_parts = False
         self.formula = None if reduction is None else Formula(is_mean=reduction != "sum")
 
-    def weight(self, batch: Batch, terms: list[Term], check: bool) -> float:
-        """The batch's weight, given its loss's terms. `check` allows the test on parts, which calls the model."""
+    @torch.enable_grad()
+    def forward(self, batch: Batch) -> tuple[Tensor, BatchLoss]:
+        """Call the model. Return the loss with its graph, and what that graph tells."""
+        output = batch.output(self._model)
+        loss = batch.score(output, self._loss_fn)
+        if not self.epsilon:
+            self.epsilon = max(_coarsest_epsilon(self._model), graph_epsilon(loss))
+        given = tensors_in([batch.inputs, batch.targets])
+        is_plain = is_one_kernel(loss) and (
+            self._loss_is_torchs or scores_samples_apart(loss, tensors_in(output), given, batch.samples or 0)
+        )
+        return loss, BatchLoss(loss.detach(), read_terms(loss), is_plain)
+
+    def can_weigh(self, loss: BatchLoss) -> bool:
+        """Tell whether `weight` knows this kind of loss, or would have to experiment with the model."""
+        return self._reduction is not None or loss.is_plain or _form(loss.terms) in self._roles
+
+    def weight(self, batch: Batch, loss: BatchLoss) -> float:
         if self._reduction is not None:
             return self._declared_weight(batch)
-        if self._loss_is_torchs and _is_one_kernel(terms):
-            self._roles[_form(terms)] = [0 if terms[0].divisors else "sum"]  # The kernel has said it.
-            return self._read_weight(batch, terms)
-        weight = self._read_weight(batch, terms)
+        if not loss.is_plain:
+            return self._read_weight(batch, loss.terms)
+        count = count_of(loss.terms)
+        self.adopt(Formula(is_mean=count != "sum", coefficients=(1.0,)))
+        return 1.0 if count == "sum" else count or 0.0
+
+    def check(self, batch: Batch, loss: BatchLoss) -> None:
+        """Refuse a loss that is not the sum or the mean of its values on parts of the batch. It may call the model."""
+        if self._reduction is not None or loss.is_plain or (batch.samples or 0) < 2:
+            return
         # A hand-written loss can hide a normalization that only some batches reveal.
-        once_is_enough = self._loss_is_torchs or all(term.builtin for term in terms)
-        if check and weight and (batch.samples or 0) > 1 and not (once_is_enough and self._checked_parts):
+        once_is_enough = self._loss_is_torchs or all(term.builtin for term in loss.terms)
+        if not (once_is_enough and self._checked_parts):
             self._check_parts(batch)
-        return weight
 
     def adopt(self, formula: Formula) -> None:
         """Check that a batch, or another rank, has the formula of all before it."""
@@ -98,6 +139,9 @@ class Weigher:
         return float(count)
 
     def _read_weight(self, batch: Batch, terms: list[Term]) -> float:
+        if _form(terms) not in self._roles and (half := (batch.samples or 0) // 2) > 1:
+            with suppress(UnsupportedError):  # Half of the batch, doubled, takes no more memory than the batch.
+                self._find_roles(batch.select(slice(half)), _form(terms))
         if _form(terms) not in self._roles:
             self._find_roles(batch, _form(terms))
         if (roles := self._roles.get(_form(terms))) is None:
@@ -136,7 +180,8 @@ class Weigher:
                 once, twice = self._loss(batch).item(), self._loss(batch, copies=2).item()
             if once == 0 and any(each.explicit and 0 < each.value <= 1 for term in terms for each in term.divisors):
                 return
-            if math.isfinite(once) and not self._close(twice, 2 * once):
+            tolerance = max(self.epsilon, self._count_epsilon) ** (2 / 3)
+            if math.isfinite(once) and not math.isclose(twice, 2 * once, rel_tol=tolerance):
                 _refuse("it is neither a sum over the batch, nor a sum divided by a count")
         self._roles[form] = roles
 
@@ -162,8 +207,8 @@ class Weigher:
         batch = batch.select(copies=copies)
         loss = self._loss(batch)
         terms, loss = read_terms(loss), loss.detach()
-        weight = self._read_weight(batch, terms) / copies
-        return (weight * loss.item(), weight * rounding(loss, self._epsilon)) if weight else (0.0, 0.0)
+        weight, epsilon = self._read_weight(batch, terms) / copies, max(self.epsilon, self._count_epsilon)
+        return (weight * loss.item(), weight * rounding(loss, epsilon)) if weight else (0.0, 0.0)
 
     def _loss(self, batch: Batch, copies: int = 1) -> Tensor:
         try:
@@ -173,16 +218,12 @@ class Weigher:
             _refuse(f"it fails on a batch whose samples were repeated or left out ({error!r})")
 
     def _close(self, first: float, second: float) -> bool:
-        return math.isclose(first, second, rel_tol=self._epsilon ** (2 / 3))
+        return math.isclose(first, second, rel_tol=self._count_epsilon ** (2 / 3))
 
 
 def _form(terms: list[Term]) -> tuple:
     """The terms without their numbers."""
     return tuple((term.builtin, *(divisor.explicit for divisor in term.divisors)) for term in terms)
-
-
-def _is_one_kernel(terms: list[Term]) -> bool:
-    return len(terms) == 1 and terms[0].builtin and not any(divisor.explicit for divisor in terms[0].divisors)
 
 
 def _coefficient(term: Term, role: _Role, weight: float) -> float:
