@@ -95,7 +95,6 @@ class _SquareRoot(Extension):
         raise NotImplementedError
 
     def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
         source, samples = self._source(run), chosen_samples(self.subsampling, run.n)
         if any(width for (_, sign), width in run.objective.widths(self.source == "exact_root").items() if sign < 0):
             raise UnsupportedError(

@@ -37,7 +37,6 @@ class Jacobian(Extension):
         self.subsampling = sample_indices(subsampling)
 
     def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
         samples = chosen_samples(self.subsampling, run.n)
         stack = run.need(self._source(run), Stack, run.objective.predictions_per_sample, samples, True)
         return lambda index: stack(index).transpose(0, 1)
@@ -60,7 +59,6 @@ class TangentKernel(Extension):
     _unmergeable = "it pairs samples of different batches. Accumulate Jacobian, and multiply those"
 
     def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
         return run.need(self._source(run), Kernel, run.objective.predictions_per_sample)
 
     def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:

@@ -1,6 +1,5 @@
 """Kronecker factors of each parameter's block of the Gauss-Newton matrix or the empirical Fisher."""
 
-import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -18,7 +17,6 @@ from curvext._engine.forms.reductions.factors import Factors, Setting
 from curvext._engine.forms.reductions.input_factor import MAX_DIM, Recipe, SharedMoments
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext._engine.samples.record.notes import Call
 from curvext.extensions._base import Comparison, Extension
 
 if TYPE_CHECKING:
@@ -33,7 +31,7 @@ def shared_moments(run: Run) -> SharedMoments:
 
 def _flags(mask: Tensor | str, run: Run) -> Tensor:
     if isinstance(mask, str):
-        given = [found for call in run.graph.calls for found in _arguments_named(mask, call)]
+        given = [found for call in run.graph.calls for found in call.arguments_named(mask)]
         if not given or any(other is not given[0] for other in given):
             raise InputError(
                 f"The model was given {'several tensors' if given else 'no tensor [N, T]'} as '{mask}'. Name the "
@@ -48,12 +46,6 @@ def _flags(mask: Tensor | str, run: Run) -> Tensor:
             'batches, pass the name of the model\'s argument, such as mask="attention_mask".'
         )
     return mask != 0
-
-
-def _arguments_named(name: str, call: Call) -> Iterator[Tensor]:
-    for root, arguments in zip(call.roots, call.masks):
-        names = list(inspect.signature(module.forward).parameters) if (module := root()) is not None else []
-        yield from (arguments[key] for key in (name, names.index(name) if name in names else None) if key in arguments)  # type: ignore[index]
 
 
 def biases_of(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:

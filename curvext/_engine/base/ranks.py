@@ -24,9 +24,13 @@ def replica(model: nn.Module) -> nn.Module:
 
 def sum_over_ranks(tensor: Tensor, group: Group) -> Tensor:
     """Add up, in place, a contiguous tensor that has the same shape on all ranks."""
-    if group is not None:
-        dist.all_reduce(tensor, group=group)
-    return tensor
+    if group is None:
+        return tensor
+    # NCCL takes no tensor from the host, where offloaded parameters and their results are.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    sent = tensor if tensor.device.type in kinds or not tensor.is_cpu else tensor.to(kinds[0])
+    dist.all_reduce(sent, group=group)
+    return tensor if sent is tensor else tensor.copy_(sent)
 
 
 def gather(value: T, group: Group) -> list[T]:
@@ -51,4 +55,6 @@ def sum_like(parameter: Tensor, tensor: Tensor, group: Group) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """Gather a `DTensor`, for which all ranks must call this."""
-    return tensor.full_tensor() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+    if not is_distributed(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]

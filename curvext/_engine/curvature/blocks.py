@@ -9,6 +9,7 @@ from torch import Tensor
 
 from curvext._engine.base.cache import cached, on_device
 from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.tensors import as_real
 from curvext._engine.curvature.hessian import Curvature
 from curvext._engine.curvature.sqrt import NOT_FINITE, Columns, HessianSqrt
 from curvext._engine.forms.kernels.memory import chunk_size, spans
@@ -29,22 +30,23 @@ class TooDense(UnsupportedError):
 
 
 class Flat:
-    """Several tensors, handled as one vector.
+    """Several tensors, handled as one real vector. A complex element counts as two.
 
     Attributes:
         samples: The sample of each element.
     """
 
     def __init__(self, edges: Sequence[Edge], owners: Mapping[Edge, Owners]) -> None:
-        self.edges, self.sizes = edges, [prod(edge.shape) for edge in edges]
+        self.edges, self.shapes = edges, [(*e.shape, 2) if e.dtype.is_complex else e.shape for e in edges]
+        self.sizes = list(map(prod, self.shapes))
         self.length, self.device = sum(self.sizes), edges[0].op.device
-        self.dtype = torch.float64 if any(edge.dtype == torch.float64 for edge in edges) else torch.float32
-        self.owners = _joined(*((owners[edge], edge.shape) for edge in edges))
+        self.dtype = torch.float64 if any(edge.dtype.to_real() == torch.float64 for edge in edges) else torch.float32
+        self.owners = _joined(*((owners[edge], shape) for edge, shape in zip(edges, self.shapes)))
         self.samples = np.broadcast_to(self.owners.ids, self.length)
 
     def split(self, flat: Tensor) -> Columns:
-        parts = flat.split(self.sizes, 1)
-        return {edge: part.reshape(len(flat), *edge.shape) for edge, part in zip(self.edges, parts)}
+        parts = (part.reshape(len(flat), *shape) for part, shape in zip(flat.split(self.sizes, 1), self.shapes))
+        return {e: torch.complex(*p.unbind(-1)) if e.dtype.is_complex else p for e, p in zip(self.edges, parts)}
 
 
 class Identity(HessianSqrt):
@@ -75,7 +77,7 @@ class Blocks(Flat):
         columns = self.split(flat)
         products = self.curvature @ columns
         parts = [
-            (products[edge] if edge in products else torch.zeros_like(columns[edge]))
+            as_real(products[edge] if edge in products else torch.zeros_like(columns[edge]))
             .reshape(len(flat), -1)
             .to(self.dtype)
             for edge in self.edges
@@ -86,7 +88,7 @@ class Blocks(Flat):
         """Yield block numbers: the lines along the last axis, then those along the second."""
         offsets, samples = np.cumsum([0, *self.sizes]), self.samples
         for axis in (-1, 1):
-            lines = np.concatenate([_lines(edge.shape, axis) + offset for edge, offset in zip(self.edges, offsets)])
+            lines = np.concatenate([_lines(shape, axis) + offset for shape, offset in zip(self.shapes, offsets)])
             yield np.unique(lines * (samples.max() + 2) + samples + 1, return_inverse=True)[1]
 
     def separates_samples(self) -> bool:
@@ -184,7 +186,10 @@ class BlockRoot(HessianSqrt):
 
 @cached
 def _joined(*parts: tuple[Owners, Shape]) -> Owners:
-    return Owners(np.concatenate([np.broadcast_to(owners.ids, shape).ravel() for owners, shape in parts]))
+    aligned = (
+        (owners.ids if owners.ids.ndim == len(shape) else owners.ids[..., None], shape) for owners, shape in parts
+    )
+    return Owners(np.concatenate([np.broadcast_to(ids, shape).ravel() for ids, shape in aligned]))
 
 
 def _lines(shape: Shape, axis: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.nodes import sequence_number
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import Edge, Op
-from curvext._engine.graph.second_order import NoSecondDerivative, require_twice_differentiable
+from curvext._engine.graph.second_order import NoSecondDerivative, is_cut_off, require_twice_differentiable
 from curvext._engine.graph.sweep import Step, add_into, sweep
 
 
@@ -27,7 +27,7 @@ class Curvature:
         self._graph = Graph(gradients.values(), graph)
         roots, added = self._graph.roots, list(self._graph.ops)
         if any(op.kind in kinds.NO_DERIVATIVE for op in added):
-            raise self._refusal()
+            raise NoSecondDerivative(op for op in self._ops if not op.is_affine and is_cut_off(graph[op]))
         ops, self._gradients = added + self._views_between(added) + self._ops, dict(zip(gradients, roots))
         self._steps: list[Step] = []
         leads_to_edges, targets = set(), set(edges)
@@ -52,8 +52,11 @@ class Curvature:
                 stack += op.sources
         return sorted(views, key=lambda op: -sequence_number(self._graph[op].node))
 
-    def _refusal(self) -> NoSecondDerivative:
-        return NoSecondDerivative(op for op in self._ops if not op.is_affine)
+    def _refusal(self, message: str) -> NoSecondDerivative:
+        """Torch's message has the name of the function that lacks a derivative, such as `_ctc_loss_backward`."""
+        curved = [op for op in self._ops if not op.is_affine]
+        named = [op for op in curved if f"{op}backward".lower() in message.replace("_", "").lower()]
+        return NoSecondDerivative(named or curved)
 
     @torch.no_grad()
     def __matmul__(self, vectors: Mapping[Edge, Tensor]) -> dict[Edge, Tensor]:
@@ -65,5 +68,5 @@ class Curvature:
         try:
             products = sweep(self._graph, self._steps, cotangents)
         except NotImplementedError as error:  # Some operations admit it only when they are run.
-            raise self._refusal() from error
+            raise self._refusal(str(error)) from error
         return {edge: products[edge] for edge in self.edges if edge in products}

@@ -40,7 +40,9 @@ def seed_columns(roots: Sequence[Edge], cotangents: Sequence[Tensor]) -> Columns
 def acts_elementwise(op: Op, edges: Sequence[Edge]) -> bool:
     """Tell whether an operation's Hessian in the given tensors is diagonal by its kind."""
     inputs = {op.input(slot) for slot in op.live_slots} & set(edges)
-    return (op.kind in kinds.POINTWISE or op.kind in kinds.ELEMENTWISE_LOSS) and len(inputs) == 1
+    return (
+        (op.kind in kinds.POINTWISE or op.kind in kinds.ELEMENTWISE_LOSS) and len(inputs) == 1 and not op.reads_complex
+    )
 
 
 def require_predictions(graph: ModelGraph, cut: Cut, bends: bool = True) -> None:
@@ -76,15 +78,16 @@ class Objective:
     def predictions_per_sample(self) -> int:
         owned = np.zeros(self.plan.n + 1, int)
         for edge in self.cut.predictions:
+            parts = 2 if edge.dtype.is_complex else 1
             if not self.plan.n:
-                return prod(edge.shape[1:])
+                return parts * prod(edge.shape[1:])
             ids = self.plan.layout.owners[edge].ids
-            owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (prod(edge.shape) // ids.size)
+            owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (parts * prod(edge.shape) // ids.size)
         return int(owned[1:].max(initial=0))
 
     def loss_mixes(self) -> bool:
         """Tell whether dL/df of one sample depends, with a gradient, on another's predictions."""
-        edges = [edge for edge in self.cut.predictions if prod(edge.shape) and not edge.dtype.is_complex]
+        edges = [edge for edge in self.cut.predictions if prod(edge.shape)]
         try:
             with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
                 curvature = Curvature(self.graph, self.cut.steps, self.seeds, edges)
@@ -159,14 +162,10 @@ class Objective:
                 read.update(map(op.input, slots))
                 bent.update(op.sources)
         edges = [edge for edge in self.cut.predictions if edge in read]
-        if any(edge.dtype.is_complex for edge in edges):
-            raise UnsupportedError(
-                "The loss bends complex predictions, for which it has no real Hessian. Return "
-                "torch.view_as_real(output) from the model, and convert it back in the loss."
-            )
         is_diagonal = all(acts_elementwise(op, edges) and len(set(map(op.input, op.live_slots))) == 1 for op in direct)
         curvature = Curvature(self.graph, steps, self.seeds, edges)
         may_be_softmax = not is_diagonal and len(edges) == 1 and len(edges[0].shape) > 1
+        may_be_softmax &= not edges[0].dtype.is_complex
         if may_be_softmax and (root := self._written_by_hand(curvature, edges[0])):
             return root
         try:

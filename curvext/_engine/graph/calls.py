@@ -1,7 +1,7 @@
 """Calling a node outside autograd's engine, so that the call leaves no mark."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -52,10 +52,25 @@ def with_all_gradients(work: Callable[[], None]) -> None:
 
 
 def _call_foreign(op: LiveOp, cotangents: Cotangents) -> Cotangents:
-    filled = [
-        torch.zeros(shape, dtype=dtype, device=op.device) if c is None else c
-        for c, shape, dtype in zip(cotangents, op.shapes, op.dtypes)
-    ]
+    """For an output that nothing reads, autograd passes None or zeros, by a flag that cannot be read. So try in turn.
+
+    An output that is no tensor always gets None, and looks like a single number.
+    """
+
+    def filled(outputs: Collection[int]) -> list[Tensor | None]:
+        given = {i: c for i, c in enumerate(cotangents) if c is not None and i in op.read}
+        zeros = {i: torch.zeros(op.shapes[i], dtype=op.dtypes[i], device=op.device) for i in outputs if i not in given}
+        return [given.get(i, zeros.get(i)) for i in range(len(op.shapes))]
+
+    everything = range(len(op.shapes))
+    if op.in_python and len(op.read) < len(everything):
+        for outputs in op.read, {i for i in everything if i in op.read or op.shapes[i]}:
+            with suppress(TypeError, AttributeError, RuntimeError, AssertionError):  # A refusal comes again below.
+                return _rehearse(op, filled(outputs))
+    return _rehearse(op, filled(everything))
+
+
+def _rehearse(op: LiveOp, cotangents: Cotangents) -> Cotangents:
     accelerators = [] if op.device.type == "cpu" else [op.device]
     with (
         torch.random.fork_rng(accelerators, device_type=op.device.type),
@@ -64,8 +79,8 @@ def _call_foreign(op: LiveOp, cotangents: Cotangents) -> Cotangents:
         nullcontext() if op.in_python else KeepRecomputed(),
     ):
         if op.in_python:
-            return rehearse_backward(op.node, filled)
-        gradients = op.node(*(cotangent.clone() for cotangent in filled))
+            return rehearse_backward(op.node, cotangents)
+        gradients = op.node(*(cotangent.clone() for cotangent in cotangents if cotangent is not None))
     return gradients if isinstance(gradients, tuple) else (gradients,)
 
 

@@ -92,4 +92,6 @@ class Graph:
             else:
                 stack += [(number, True), *((i, False) for i, _ in links if i >= 0 and i not in known)]
         roots = [known[number].outputs[output] for number, output in self.starts]
+        for edge in roots:
+            edge.op.read.add(edge.output)
         return Description(roots, finished[::-1], known, [op for op in finished if op.is_foreign])

@@ -43,6 +43,7 @@ class Op:
         sources: The operations that made the inputs.
         options: Its arguments that are no tensors, by torch's names.
         is_foreign: Whether its derivative is code that torch does not know, of which nothing can be taken for granted.
+        read: The outputs that anything reads.
         reach: The parameters that its output depends on.
         live_slots: The slots that lead to one of them.
         has_data: Whether its output depends on the model's input.
@@ -54,6 +55,9 @@ class Op:
         self.options, (self.shapes, self.dtypes) = nodes.options_of(node), nodes.outputs_of(node)
         self.shape, self.outputs = self.shapes[0], [Edge(self, i) for i in range(len(self.shapes))]
         self.inputs, self.sources = inputs, [edge.op for edge in inputs if edge]
+        self.read: set[int] = set()
+        for edge in filter(None, inputs):
+            edge.op.read.add(edge.output)
         self.in_python = is_written_in_python(node_type)
         self.is_foreign = not nodes.is_built_in(node_type) and self.kind not in (*kinds.PASS_THROUGH, kinds.RECURRENCE)
         hides_state = self.in_python or self.is_foreign or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)

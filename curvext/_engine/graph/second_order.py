@@ -37,7 +37,7 @@ class NoSecondDerivative(UnsupportedError):
 def require_twice_differentiable(graph: Graph, ops: Iterable[Op]) -> None:
     """Refuse the operations that are known, or can be shown, to have no second derivative."""
     ops = list(ops)
-    if culprits := [op for op in ops if op.kind in kinds.ATTENTION or (op.is_foreign and _is_cut_off(graph[op]))]:
+    if culprits := [op for op in ops if op.kind in kinds.ATTENTION or (op.is_foreign and is_cut_off(graph[op]))]:
         raise NoSecondDerivative(culprits)
     if doubtful := {repr(op) for op in ops if op.is_foreign and op.in_python and _holds_constants(graph[op])}:
         warn(
@@ -54,7 +54,7 @@ def _holds_constants(op: LiveOp) -> bool:
     return any(t.is_floating_point() and not t.requires_grad and not isinstance(t, nn.Parameter) for t in tensors)
 
 
-def _is_cut_off(op: LiveOp) -> bool:
+def is_cut_off(op: LiveOp) -> bool:
     """Tell whether a hand-written backward detaches. Autograd would take that for a zero derivative."""
     with torch.enable_grad(), KeepRecomputed():
         cotangents = [

@@ -159,6 +159,7 @@ VJPS: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.MUL: _product,
     kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.options["alpha"] if slot else 1),
     kinds.CAST: _cast,
+    kinds.VIEW_AS_REAL: lambda op, slot, cotangent: torch.complex(*cotangent.unbind(-1)),  # Torch's needs alignment.
     kinds.RELU: relu,
     kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,

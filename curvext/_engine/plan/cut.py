@@ -5,7 +5,10 @@ from math import prod
 
 from curvext._engine.base.errors import InputError
 from curvext._engine.base.torch import kinds
-from curvext._engine.graph.ops import Op, below
+from curvext._engine.base.torch.checkpoints import KeepRecomputed
+from curvext._engine.graph.graph import Graph
+from curvext._engine.graph.guards import GuardRecorder
+from curvext._engine.graph.ops import Op, Shape, below
 from curvext._engine.graph.sweep import Step
 from curvext._engine.plan.model_graph import ModelGraph
 
@@ -25,13 +28,13 @@ class Cut:
     late: An operation that uses a parameter after the last place where the loss bends.
     """
 
-    def __init__(self, graph: ModelGraph) -> None:
+    def __init__(self, graph: ModelGraph, guards: GuardRecorder | None = None) -> None:
         roots, ops = graph.roots, graph.ops
         self._ops = [op for op in ops if op.reach and op.has_data]
         self._scored: list[Op] = []
         self._inside: set[Op] = set()
         self.late: Op | None = None
-        self._bent: set[Op] = set()  # The loss is not affine in these.
+        self.bent: set[Op] = set()  # The loss is not affine in these.
         self._stop_at_predictions(graph.marks.outputs, graph.marks.scored)
         self._stop_above_parameters()
         self.model = [op for op in ops if op in self._inside]
@@ -40,7 +43,7 @@ class Cut:
         self.softmaxes: list[Op] = []
         self.curved: list[Op] = []
         read = [edge for edge in roots if edge.op.has_data and edge.op.reach]
-        bent = self._bent
+        bent = self.bent
         for op in self._loss():
             slots = [s for s in op.live_slots if op.input(s).op.has_data or not self._adds_terms(op)]
             self.steps.append((op, slots))
@@ -52,14 +55,14 @@ class Cut:
                 self.curved.append(op)
         self.predictions = [edge for edge in dict.fromkeys(read) if edge.op in self._inside]
         for op in [*self._scored, *self._loss()]:
-            _check_broadcast(graph, op)
+            _check_broadcast(graph, guards or GuardRecorder(graph), op)
 
     def _loss(self) -> Iterable[Op]:
         return (op for op in self._ops if op not in self._inside)
 
     def _stop_at_predictions(self, outputs: Collection[Op], scored: Mapping[Op, list[Op]]) -> None:
         """Stop at the input of a recognised loss, or else at the model's output."""
-        bent = self._bent
+        bent = self.bent
         for op in self._loss():
             if op.kind in kinds.ELEMENTWISE_LOSS:
                 self._stop_at(op.sources)
@@ -109,8 +112,8 @@ class Cut:
         """Tell whether the inputs that hold no data are single numbers that are added to the loss."""
         numbers = all(prod(edge.shape) == 1 for edge in op.inputs if edge and not edge.op.has_data)
         if op.kind in (kinds.ADD, kinds.SUB):
-            return numbers and (prod(op.shape) == 1 or op not in self._bent)
-        return op.kind == kinds.STACK and numbers and op not in self._bent
+            return numbers and (prod(op.shape) == 1 or op not in self.bent)
+        return op.kind == kinds.STACK and numbers and op not in self.bent
 
     def _stop_within(self, term: Op) -> None:
         """Take for predictions what the term squares, or else the last tensor that is all that it reads."""
@@ -138,11 +141,18 @@ def _joins_parameter(op: Op) -> bool:
     return any(source.reach and not source.has_data for source in op.sources)
 
 
-def _check_broadcast(graph: ModelGraph, op: Op) -> None:
+def constant_factor(graph: Graph, op: Op) -> Shape:
+    """Return the shape of what a product with one live input multiplies it by. The graph does not show that."""
+    name = "self" if op.inputs[0] is None else {kinds.MUL: "other", kinds.MV: "vec", kinds.DOT: "tensor"}[op.kind]
+    with KeepRecomputed():
+        return tuple(graph[op].saved(name).shape)
+
+
+def _check_broadcast(graph: ModelGraph, guards: GuardRecorder, op: Op) -> None:
     if op.kind in (kinds.EXPAND, kinds.SUB, kinds.MUL) and len(sources := [edge for edge in op.inputs if edge]) == 1:
         n = op.shape[0] if op.shape else 0
         if n > 1 and op.shape == (n, n) and sources[0].shape in ((n, 1), (n,)) and sources[0].op.has_data:
-            if op.kind == kinds.MUL and graph[op].saved("other" if op.inputs[0] else "self").numel() != n:
+            if op.kind == kinds.MUL and prod(guards.ask(constant_factor, op)) != n:
                 return
             outputs = below([op]) & graph.marks.outputs
             if outputs and all(prod(output.shape) > n for output in outputs):  # N is their width by chance.

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -59,7 +60,8 @@ class ModelGraph(Graph):
                 self._variables[number] = node.variable
             elif NOTES in node.metadata:
                 self.notes += [(number, content) for content in node.metadata[NOTES]]
-        self.calls: list[Call] = list({c.call: None for _, c in self.notes if not isinstance(c, Scored)})
+        calls = {content.call: None for _, content in self.notes if not isinstance(content, Scored)}
+        self.calls: list[Call] = sorted(calls, key=attrgetter("number"))
         self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
         self.lockstep = ShardedPlacement.of(self.models, modules := modules_of(self.models))
         self._sharded = self.lockstep.sharded if self.lockstep else {}

@@ -19,7 +19,7 @@ from curvext._engine.graph.sweep import Step
 from curvext._engine.graph.vjps import VJPS
 from curvext._engine.plan.audit import audit
 from curvext._engine.plan.cut import Cut
-from curvext._engine.plan.mixing import may_mix
+from curvext._engine.plan.mixing import Verdict, judge_loss
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.reading import STATE_THEM, read_evidence
 from curvext._engine.plan.reuse import recalled
@@ -61,7 +61,7 @@ class Use(NamedTuple):
 
 def _on_the_way(op: Op) -> list[Op]:
     """Return the operation and those below it, as long as they are casts or transposes of a matrix."""
-    is_cast = op.kind == kinds.CAST and op.device == op.sources[0].device and not op.reads_complex
+    is_cast = op.kind == kinds.CAST and op.device == op.sources[0].device and kept_order(op) is not None
     return [op, *_on_the_way(op.sources[0])] if is_cast or (op.kind == kinds.T and len(op.shape) == 2) else [op]
 
 
@@ -80,7 +80,7 @@ class Plan:
         reused: Those with more than one.
         tapped: The operations inside layers whose registered rule is in force, and that layer's parameters.
         doubts: What was assumed of the samples.
-        loss_may_mix: False if the loss is known to keep the samples apart.
+        mixing: Whether the loss keeps the samples apart.
     """
 
     sizes: tuple[int, ...]
@@ -95,7 +95,7 @@ class Plan:
     reused: ParameterSet
     tapped: dict[Op, ParameterSet]
     doubts: list[Assumption]
-    loss_may_mix: bool
+    mixing: Verdict
     _derived: dict[Callable, Any] = field(default_factory=dict)
 
     @property
@@ -189,7 +189,7 @@ class _Planner:
         self._communicating, self.guards = audit(graph), GuardRecorder(graph)
         self.evidence = read_evidence(graph, self.guards)
         self.graph, self.n = graph, self.evidence.n
-        self.cut = Cut(graph)
+        self.cut = Cut(graph, self.guards)
         self.steps: list[Step] = []
         self.uses: dict[Op, list[Use]] = {}
         self.arrivals: Counter[Op] = Counter()
@@ -207,7 +207,7 @@ class _Planner:
         self.plan = Plan(
             tuple(self.evidence.offsets), graph.marks.leaves, self.cut, self.layout, self.steps, self.uses, onward,
             dict(self.arrivals), self.used, self.reused, dict(self.tapped), self.evidence.doubts + self.layout.doubts,
-            self.n > 1 and may_mix(self.cut, self.layout.owners),
+            judge_loss(self.cut, self.layout, self.n, self.guards) if self.n > 1 else Verdict.SEPARATE,
         )  # fmt: skip
 
     def _closed_interiors(self) -> dict[Op, set[Op]]:

@@ -1,8 +1,11 @@
 """Reading the notes of the forward pass as evidence of where the samples lie."""
 
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curvext._engine.base.errors import InputError
@@ -58,7 +61,7 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
     for place, op in graph.noted(Entry):
         entries.setdefault(op, []).append((place, graph.notes[place][1]))  # type: ignore[arg-type]
     leading = _leading_calls(graph, entries)
-    sizes = sorted({_size(call) for call in leading})
+    sizes = list(dict.fromkeys(map(_size, leading)))
     offsets = {n: sum(sizes[:i]) for i, n in enumerate(sizes)}
     evidence = Evidence(offsets, leading[0].batch_dim, any(call.is_stated for call in leading))
     returned = {op: graph.notes[place][1].call for place, op in graph.noted(Returned)}  # type: ignore[union-attr]
@@ -98,7 +101,30 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
             evidence.samples_below[op] = samples
     evidence.anchored = set(ranks)
     evidence.doubts = _doubts_of_input(graph, leading, entries, returned)
+    if _positions_run_on(graph):
+        guards.rely_on(_positions_run_on)
+    else:
+        guards.ask(_has_packed_rows)
+        evidence.doubts.append(Assumption("position_ids start again within a row, as those of packed documents do"))
     return evidence
+
+
+def _positions_run_on(graph: ModelGraph) -> Tensor | bool:
+    """Tell whether no row has positions that rise, fall and rise again. Those of padding never do."""
+    flags = []
+    for call in (call for call in graph.calls if not call.is_stated and call.batch_dim < 2):
+        for positions in call.arguments_named("position_ids"):
+            steps = positions.diff(dim=1 - call.batch_dim).movedim(call.batch_dim, 0)
+            rises = steps == 1
+            for mask in (mask for mask in call.arguments_named("attention_mask") if mask.shape == positions.shape):
+                kept = mask.movedim(call.batch_dim, 0) != 0
+                rises &= kept[:, 1:] & kept[:, :-1]
+            flags.append(~((steps[:, :-1] < 0) & rises[:, 1:] & (rises.cumsum(1)[:, 1:] > 1)).any())
+    return reduce(torch.logical_and, flags) if flags else True
+
+
+def _has_packed_rows(graph: ModelGraph) -> bool:
+    return not _positions_run_on(graph)
 
 
 def _union(sets: list[frozenset]) -> frozenset:

@@ -22,6 +22,7 @@ from curvext._engine.graph.sweep import sweep
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.explanation import warn_of_assumptions
 from curvext._engine.plan.groups import bundlers
+from curvext._engine.plan.mixing import Verdict
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import Plan
 from curvext._engine.run.budget import ALWAYS_FITS, explain_out_of_memory, require_memory
@@ -276,17 +277,23 @@ class Run:
                 "disable(). It belongs to no sample, so it is left out of the results"
                 + (", though it is in .grad." if self.call.wants_gradients else ".")
             )
-        if (
-            self.plan.loss_may_mix
-            and GRADIENT in self._accumulators
-            and not self.allow_coupling
-            and self.objective.loss_mixes()
-        ):
-            warn(
-                "The loss mixes the samples: the gradient at one sample's predictions depends on the others'. Each "
-                "result is then that sample's share of the gradient, and one sample can move a clipped sum by more "
-                "than max_norm. Use a loss with one term per sample, or pass allow_coupling=True if this is meant."
+        if GRADIENT in self._accumulators and not self.allow_coupling:
+            self._warn_of_mixing(self.plan.mixing)
+
+    def _warn_of_mixing(self, verdict: Verdict) -> None:
+        if verdict == Verdict.BALANCES:
+            cause = (
+                "The loss may mix the samples: it weighs their shares by constants, as a router's balancing loss does "
+                "with the load of the whole batch."
             )
+        elif verdict == Verdict.MIXES or (verdict == Verdict.SMOOTH and self.objective.loss_mixes()):
+            cause = "The loss mixes the samples: the gradient at one sample's predictions depends on the others'."
+        else:
+            return
+        warn(
+            f"{cause} Each result is then that sample's share of the gradient, and one sample can move a clipped sum "
+            "by more than max_norm. Use a loss with one term per sample, or pass allow_coupling=True if this is meant."
+        )
 
     def _listed(self, indices: Sequence[int]) -> str:
         return ", ".join(self.graph.names[index] for index in sorted(set(indices)))

@@ -39,10 +39,10 @@ def _experiment(result: Result, moving: dict[Operand, Owners], fixed: dict[Opera
     makes_up_indices = any(operand.is_exact and operand not in fixed for operand in result.operands)
     device = torch.device("cpu") if makes_up_indices else next(iter(moving)).device
 
-    def run(changed_in: int | None, widen: bool) -> Tensor:
+    def run(changed_in: int | None, least: torch.dtype | None) -> Tensor:
         def stand_in(operand: Operand) -> Tensor:
             place = operand.device if operand.device.type == "cpu" else device
-            dtype = torch.float32 if widen and operand.dtype.itemsize < 4 and not operand.is_exact else operand.dtype
+            dtype = operand.dtype if least is None or operand.is_exact else torch.promote_types(operand.dtype, least)
             if operand in fixed:
                 return fixed[operand].to(place, dtype, copy=True)
             values = _made_up(operand, dtype, place, seed=0)
@@ -54,12 +54,17 @@ def _experiment(result: Result, moving: dict[Operand, Owners], fixed: dict[Opera
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             return result.replay(stand_in)
 
-    for widen in (False, True):  # Under autocast the operands' types differ.
+    # On a GPU, rows with one index are added up in any order. Rounding must then be far smaller than any influence.
+    may_reorder = any(operand.is_exact for operand in fixed)
+    # Under autocast the operands' types differ.
+    for least in (torch.float64, torch.float32, None) if may_reorder else (None, torch.float32):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It may not take made-up values.
-            plain, seen = run(None, widen), torch.zeros((), dtype=torch.int32, device="cpu")
+            plain, seen = run(None, least), torch.zeros((), dtype=torch.int32, device="cpu")
             for k in range(code.rounds):
-                changed = run(k, widen)
-                seen = seen + ((changed != plain) & ~plain.isnan()).int() * (1 << k)
+                changed = run(k, least)
+                rounding = 64 * torch.finfo(plain.dtype).eps if may_reorder and plain.is_floating_point() else 0
+                differs = ~changed.isclose(plain, rtol=rounding, atol=0) if rounding else changed != plain
+                seen = seen + (differs & ~plain.isnan()).int() * (1 << k)
             owners = code.decode(seen) if seen.shape == result.shape else None
             everyone = max(len(layout.present) for layout in moving.values())
             return tidy(owners, everyone) if owners and owners.present else None

@@ -5,6 +5,7 @@ Where samples meet and the shape stays, each keeps its place. Whether a gradient
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,7 +21,16 @@ from curvext._engine.graph.second_order import vector_jacobian_product
 from curvext._engine.samples.codes import noise
 from curvext._engine.samples.flow import alignment, flow
 from curvext._engine.samples.indexing import RowPick
-from curvext._engine.samples.owners import NOBODY, Owners, kept_in_place, leading, merged, moved, reshaped, tidy
+from curvext._engine.samples.owners import (
+    Owners,
+    kept_in_place,
+    leading,
+    merged,
+    moved,
+    on_leading_axes,
+    reshaped,
+    tidy,
+)
 from curvext._engine.samples.sequences import across_sequences
 
 Given = dict[int, Owners]  # The known layouts among an operation's inputs, by slot.
@@ -34,15 +44,24 @@ def follow(
     plausible: Plausible,
     n: int,
     guesses: bool = False,
+    unsettled: set[Op] | None = None,
 ) -> dict[Edge, Owners]:
-    """Return the layouts of the operations, which are given outputs first. `guesses` allows one where data is lost."""
+    """Return the layouts of the operations, which are given outputs first. `guesses` allows one where data is lost.
+
+    Rows that depend on no sample, such as padding, get theirs by their places, before a pick loses those. Where that
+    fails, the pick is added to `unsettled`.
+    """
     known = dict(anchors)
     for op in reversed(ops):
-        if not op.has_data or all(edge in known and known[edge].ids.min() > NOBODY for edge in op.outputs):
+        if not op.has_data or all(edge in known and known[edge].is_whole for edge in op.outputs):
             continue
         if given := {slot: known[edge] for slot, edge in enumerate(op.inputs) if edge in known}:
             found = by_axes(op, given) or _by_leading_operand(op, given)
-            found = found or guards.ask(_by_values, op, given, [plausible(edge) for edge in op.outputs], n)
+            if not found and op.kind in kinds.PICKS and 0 in given and op.input(0).shape != op.shape:
+                given[0] = completed(op.input(0), given[0], anchors, plausible)
+                if unsettled is not None and not given[0].is_whole:
+                    unsettled.add(op)
+            found = found or guards.ask(by_values, op, given, [plausible(edge) for edge in op.outputs], n)
         elif guesses and not any(source.has_data for source in op.sources) and op.outputs[0] not in known:
             found = [next(iter(plausible(edge)), None) for edge in op.outputs]
         else:
@@ -51,6 +70,15 @@ def follow(
             if owners:  # An anchor may cover just the rows that did not come through the graph.
                 known[edge] = leading([known[edge], owners]) if edge in known else owners
     return known
+
+
+def completed(edge: Edge, owners: Owners, anchors: dict[Edge, Owners], plausible: Plausible) -> Owners:
+    """Return a layout that agrees and leaves no row out, if an input's or a regular one does."""
+    if owners.is_whole:
+        return owners
+    like_inputs = (on_leading_axes(each, anchor.shape, edge.shape) for anchor, each in anchors.items() if each.axes)
+    candidates = (each for each in chain(like_inputs, plausible(edge)) if each and each.is_whole)
+    return next((each for each in candidates if merged([each, owners])), owners)
 
 
 def by_axes(op: Op, given: Given) -> Sequence[Owners | None] | None:
@@ -85,7 +113,7 @@ def _by_leading_operand(op: Op, given: Given) -> Sequence[Owners | None] | None:
     return [leading(aligned)] if aligned and op.kind not in kinds.JOINS else None
 
 
-def _by_values(graph: Graph, op: Op, given: Given, options: list[list[Owners]], n: int) -> Sequence[Owners | None]:
+def by_values(graph: Graph, op: Op, given: Given, options: list[list[Owners]], n: int) -> Sequence[Owners | None]:
     slot, owners = next(iter(given.items()))
     if (pick := RowPick.of(graph[op])) and pick.covers(owners, pick.rows):
         return [pick.forward(owners)]
@@ -95,25 +123,27 @@ def _by_values(graph: Graph, op: Op, given: Given, options: list[list[Owners]], 
         with suppress(UnsupportedError, NotImplementedError):  # The derivative may have none of its own.
             found = _by_tangents(graph[op], given)
     if found is None:
-        found = next((each for each in _candidates(in_place, options) if _leads_back(graph, op, each, given, n)), None)
+        by_rows = [on_leading_axes(owners, op.input(slot).shape, shape) for shape in op.shapes]
+        candidates = [in_place, by_rows, *_regular(options)]
+        found = next((each for each in candidates if _leads_back(graph, op, each, given, n)), None)
     return [each or fallback for each, fallback in zip(found or in_place, in_place)]
 
 
-def _candidates(in_place: list[Owners | None], options: list[list[Owners]]) -> Iterator[list[Owners | None]]:
-    yield in_place
+def _regular(options: list[list[Owners]]) -> Iterator[list[Owners | None]]:
     for i in range(max(map(len, options))):
         yield [each[min(i, len(each) - 1)] if each else None for each in options]
 
 
 def _leads_back(graph: Graph, op: Op, outputs: list[Owners | None], given: Given, n: int) -> bool:
-    found = flow(GuardRecorder(graph), op, outputs, list(given), n) if any(outputs) else {}
+    found = flow(GuardRecorder(graph), op, outputs, list(given), n) if any(outputs[i] for i in op.read) else {}
     return bool(found) and all(owners and merged([owners, given[slot]]) for slot, owners in found.items())
 
 
 def _by_tangents(op: LiveOp, given: Given) -> list[Owners | None]:
     """Send the samples' numbers through an operation, bit by bit, by transposing its derivative."""
     with torch.enable_grad(), KeepRecomputed():
-        dummies = [torch.zeros(s, dtype=t, device=op.device, requires_grad=True) for s, t in zip(op.shapes, op.dtypes)]
+        # Not zeros, at which a derivative that takes logarithms has none of its own.
+        dummies = [noise(s, t, op.device).requires_grad_() for s, t in zip(op.shapes, op.dtypes)]
         gradients = call_node(op, dummies)
         pairs = [
             (g, owners.tensor(g.device) + 1) for slot, owners in given.items() if (g := gradients[slot]) is not None

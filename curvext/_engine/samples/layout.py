@@ -8,17 +8,18 @@ classes can pass for samples, so one is true only if it leads down to an *anchor
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.guards import Guard, GuardRecorder
-from curvext._engine.graph.ops import Edge, Op
+from curvext._engine.graph.ops import Edge, Op, Shape
 from curvext._engine.samples.evidence import Assumption, Evidence
 from curvext._engine.samples.flow import flow, only_picked
-from curvext._engine.samples.follow import follow
-from curvext._engine.samples.owners import NOBODY, Owners, all_owned, merged, moved
+from curvext._engine.samples.follow import completed, follow
+from curvext._engine.samples.owners import Owners, all_owned, merged, moved
 from curvext._engine.samples.proof import assumptions_of
 from curvext._engine.samples.sequences import across_sequences
 from curvext._engine.samples.tape import Confidence, InputLayout
@@ -77,6 +78,7 @@ class Search:
     def __post_init__(self) -> None:
         self._forward = GuardRecorder(self.graph)
         self._followed: Guess = {}
+        self._unsettled: set[Op] = set()
         self._coupling = self._by_values = self._by_entries = False
 
     def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
@@ -86,10 +88,16 @@ class Search:
         if customary and isinstance(attempts[0], Mixing) and any(op.kind == kinds.SELECT for op in self.ops):
             self._by_entries = True  # One sample may read the class token of a row that is otherwise another's.
             attempts, self._by_entries = [self._attempt(customary)], False
-        if attempts and _is_proven(attempts[0]):
-            return attempts[0]  # type: ignore[return-value]
+        proven = attempts[0] if attempts and isinstance(attempts[0], Layout) and _is_proven(attempts[0]) else None
+        if proven and self._is_regular(proven, predictions):
+            return proven
         anchors = {edge: holding.owners for edge, holding in self.evidence.anchors.items()}
-        self._followed = follow(self._forward, self.ops, anchors, self.evidence.plausible, self.evidence.n)
+        self._followed = follow(
+            self._forward, self.ops, anchors, self.evidence.plausible, self.evidence.n, unsettled=self._unsettled
+        )
+        # A row that is pieced together from several samples' rows is its own sample's, by convention.
+        if proven and all(edge in self._followed and len(self._followed[edge].axes) > 1 for edge in predictions):
+            return proven
         guesses = list(self._guesses(predictions, anchors))
         attempts = []
         for mode in self._modes(coupling):
@@ -107,6 +115,25 @@ class Search:
             return fitting[0]
         raise first  # type: ignore[misc]
 
+    def _is_regular(self, layout: Layout, predictions: Sequence[Edge]) -> bool:
+        """Tell whether regular layouts lead from an input to each prediction. If not, a guess by shape may fit the
+        rows that reach the input by chance, and be wrong for the others."""
+
+        @cache
+        def fits(owners: Owners, shape: Shape) -> bool:
+            return any(merged([owners, each]) for each in self.evidence.plausible(edges[owners, shape]))
+
+        edges = {(owners, edge.shape): edge for edge, owners in layout.owners.items() if edge.op.has_data}
+        if all(fits(*key) for key in edges) or len(self.evidence.offsets) > 1:
+            return True
+        reached = {edge.op for edge in self.evidence.anchors}
+        for op in reversed(self.ops):
+            if not all(fits(layout.owners[e], e.shape) for e in op.outputs if op.has_data and e in layout.owners):
+                reached.discard(op)
+            elif not reached.isdisjoint(op.sources):
+                reached.add(op)
+        return all(edge.op in reached for edge in predictions)
+
     def _modes(self, coupling: bool) -> list[tuple[bool, bool]]:
         """Samples that share a row may be kept apart by a mask alone, which only its values show."""
         share_rows = any(len(holding.owners.axes) > 1 for holding in self.evidence.anchors.values())
@@ -123,12 +150,12 @@ class Search:
         """Yield what the input leads to, then the regular layouts, then what a guess at lost data leads to."""
         regular = list(self._regular(predictions))
         known, evidence = self._followed, self.evidence
-        is_whole = all(edge in known and known[edge].ids.min() > NOBODY for edge in predictions)
+        is_whole = all(edge in known and known[edge].is_whole for edge in predictions)
         if not is_whole:
             yield from regular
         if not all(edge in known for edge in predictions):
             known = follow(GuardRecorder(self.graph), self.ops, anchors, evidence.plausible, evidence.n, guesses=True)
-        guess = {edge: self._completed(edge, known.get(edge)) for edge in predictions}
+        guess = {edge: self._completed(edge, known.get(edge), anchors) for edge in predictions}
         if not any(prod(edge.shape) for edge in predictions):  # The layers below an empty selection still ran.
             picks = (op for op in self.ops if op.has_data and not prod(op.shape))
             guess |= {edge: known[edge] for op in picks for edge in op.inputs if edge in known and edge.op.reach}
@@ -137,9 +164,10 @@ class Search:
         if is_whole:
             yield from (each for each in regular if each != guess)
 
-    def _completed(self, edge: Edge, owners: Owners | None) -> Owners | None:
-        fitting = (each for each in self.evidence.plausible(edge) if owners is None or merged([each, owners]))
-        return next(fitting, owners and all_owned(owners))
+    def _completed(self, edge: Edge, owners: Owners | None, anchors: Guess) -> Owners | None:
+        if owners is None:
+            return next(iter(self.evidence.plausible(edge)), None)
+        return all_owned(completed(edge, owners, anchors, self.evidence.plausible))
 
     def _attempt(self, guess: Guess) -> Layout | Mixing:
         guards, anchors = GuardRecorder(self.graph), self.evidence.anchors
@@ -155,16 +183,21 @@ class Search:
             return mixing
         if isinstance(doubts, Op):
             return Mixing(doubts)
-        unknown = [edge for edge in guess if edge in self._followed and self._followed[edge].ids.min() == NOBODY]
-        if any(0 not in edge.shape and guess[edge] not in self.evidence.plausible(edge) for edge in unknown):
-            doubts.append(
-                Assumption("some rows of the predictions depend on no sample, and were given to the last one")
-            )
-        layout.doubts, layout.checks = (
-            doubts,
-            guards.checks + (self._forward.checks if forward or self._coupling else []),
-        )
+        if any(self._is_guessed(edge, owners) for edge, owners in guess.items()):
+            doubts.append(Assumption("some rows of the predictions depend on no sample, so their owners are a guess"))
+        layout.doubts, layout.checks = doubts, guards.checks
+        if forward or self._coupling:
+            layout.checks += self._forward.checks
         return layout
+
+    def _is_guessed(self, edge: Edge, owners: Owners) -> bool:
+        followed = self._followed.get(edge)
+        if followed is None or followed.is_whole or 0 in edge.shape:
+            return False
+        anchors = {anchor: each.owners for anchor, each in self.evidence.anchors.items()}
+        is_placed = owners in self.evidence.plausible(edge)
+        is_placed |= owners == completed(edge, followed, anchors, self.evidence.plausible)
+        return bool(self._unsettled) or not is_placed
 
     def _check(self, guess: Guess, guards: GuardRecorder) -> Layout:
         layout, claims = Layout(), defaultdict(list)
@@ -206,6 +239,9 @@ class Search:
         if self._by_entries and first and slots and op.kind in (kinds.SELECT, kinds.SLICE):
             return {0: only_picked(op, first)}
         found = flow(guards, op, outputs, slots, self.evidence.n, self._by_values, self._coupling)
+        if op.kind in (kinds.MM, kinds.ADDMM):  # An expert's weight is shared, even if one sample alone uses it.
+            picked = (slot for slot in slots if _is_slice_of_weight(op.input(slot).op))
+            found |= {slot: None for slot in picked if op.input(slot).op not in self.evidence.anchored}
         if self._coupling:
             for slot in (slot for slot, owners in found.items() if owners is None):
                 edge = op.input(slot)
@@ -225,8 +261,7 @@ class Search:
             outputs[output] = merged(claim.owners for claim in said if claim.owners)
             objections += [] if outputs[output] else said[-1:]
         if not op.has_data:
-            spans_samples = any(owners and len(owners.present) > 1 for owners in outputs)
-            return outputs if spans_samples and not objections and op not in self.penalized else None
+            return outputs if not objections and op not in self.penalized and _is_dealt(op, outputs, claims) else None
         if not objections:
             return outputs
         if not op.reach or not self._mixes(op, [claim for claim in claims if claim.owners or claim.consumer in owned]):
@@ -244,6 +279,23 @@ class Search:
             or (claim.consumer.kind in _NORMALIZERS and claim.consumer.shape == op.shapes[claim.output])
             for claim in claims
         )
+
+
+def _is_slice_of_weight(op: Op) -> bool:
+    while op.kind in kinds.REORDER or op.kind == kinds.CAST:
+        op = op.sources[0]
+    return op.kind == kinds.SELECT and len(op.shape) == 2 and not op.sources[0].has_data
+
+
+def _is_dealt(op: Op, outputs: list[Owners | None], claims: list[_Claim]) -> bool:
+    """For a tensor without data: tell whether it has a part for each sample, as an expanded class token does."""
+    layouts = list(filter(None, outputs))
+    if op.kind in (kinds.EXPAND, kinds.REPEAT) and all(claim.consumer.kind in kinds.JOINS for claim in claims):
+        return bool(layouts)
+    broadcasts = (c.consumer for c in claims if c.consumer.kind in kinds.POINTWISE or c.consumer.kind == kinds.EXPAND)
+    if any(prod(consumer.shape) > prod(op.shape) for consumer in broadcasts):
+        layouts = [owners for owners in layouts if owners.is_whole]  # Else the samples miss each other by chance.
+    return any(len(owners.present) > 1 for owners in layouts)
 
 
 def _steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:

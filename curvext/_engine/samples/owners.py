@@ -39,6 +39,11 @@ class Owners:
         """The samples that own something."""
         return frozenset(np.flatnonzero(np.bincount(self.ids.ravel() + 1)[1:]).tolist())
 
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether each element has an owner."""
+        return bool(self.ids.min() > NOBODY)
+
     @cached
     def tensor(self, device: torch.device) -> Tensor:
         """Return the ids on a device. The tensor is shared, so that they travel once."""
@@ -155,3 +160,10 @@ def leading(layouts: Sequence[Owners]) -> Owners:
 def is_in_order(owners: Owners) -> bool:
     ids = owners.ids[owners.ids != NOBODY]
     return len(owners.present) > 1 and bool((np.diff(ids) >= 0).all())
+
+
+def on_leading_axes(owners: Owners, old: Shape, new: Shape) -> Owners | None:
+    """Return the same layout for a new shape that begins like the old one, as far as samples differ."""
+    count = owners.axes[-1] + 1 if owners.axes else 0
+    sources = tuple(axis if axis < count else None for axis in range(len(new)))
+    return moved(owners, sources) if old[:count] == new[:count] else None

@@ -82,7 +82,10 @@ def keeps_apart(
 
 
 def _noise_for(op: Op, outputs: Layouts) -> list[Tensor | None]:
-    return [noise((1, *s), t, op.device) if owners else None for owners, s, t in zip(outputs, op.shapes, op.dtypes)]
+    found = [noise((1, *s), t, op.device) if owners else None for owners, s, t in zip(outputs, op.shapes, op.dtypes)]
+    if op.kind in kinds.SELECTS and not op.dtypes[0].is_complex:
+        return [z if z is None else z.mul(64).round() for z in found]  # Integers add up alike in any order.
+    return found
 
 
 @torch.no_grad()

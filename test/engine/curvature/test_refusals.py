@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from curvext import SlowPathWarning, extend, extract
+from curvext import SlowPathWarning, extend, extensions, extract
 from curvext.extensions import HMP, KFRA, BatchDiagHessian, DiagGGNExact, DiagHessian, SqrtGGNExact, SqrtGGNMC
 from test.problems.base import Net, has_second_derivative
 from test.support import (
@@ -102,14 +102,19 @@ def test_kfra_is_refused_outside_a_chain():
     assert_refused(model, F.cross_entropy(model(x), y), KFRA(), "KFRA", "chain", "KFLR")
 
 
-def test_curvature_in_complex_predictions_is_refused_and_the_remedy_works():
-    def real_pairs(m, x):
-        return m.a(x).view(-1, 2, 2)
+def test_a_complex_prediction_counts_as_two():
+    x, model, found = batch()[0], extend(Net(None, a=nn.Linear(4, 4))), []
+    chosen = DiagGGNExact(), extensions.Jacobian(), extensions.TangentKernel()
+    for inside, outside in (torch.view_as_complex, torch.clone), (torch.clone, torch.view_as_complex):
+        model.body = lambda m, x, inside=inside: inside(m.a(x).sin().view(-1, 2, 2))
+        with extract(*chosen):
+            (outside(model(x)) ** 2 - 1j).abs().square().sum().backward()
+        found.append([getattr(model.a.weight, extension.savefield) for extension in chosen])
+    assert_close(*found)
 
-    x, layer = batch()[0], nn.Linear(4, 4)
-    model = extend(Net(lambda m, x: torch.view_as_complex(real_pairs(m, x)), a=layer))
-    assert_refused(model, model(x).abs().square().sum(), DiagGGNExact(), "complex", "view_as_real")
-    model.body = real_pairs
-    with extract(DiagGGNExact()):
-        torch.view_as_complex(model(x)).abs().square().sum().backward()
-    assert_close(layer.bias.diag_ggn_exact, torch.full((4,), 2.0 * N))
+
+def test_only_the_operation_without_a_second_derivative_is_named():
+    model = extend(nn.Linear(4, 5))
+    logs = model(torch.randn(3, 8, 4)).log_softmax(2).transpose(0, 1)
+    loss = F.ctc_loss(logs, torch.randint(1, 5, (3, 2)), [8] * 3, [2] * 3)
+    assert_refused(model, loss, DiagGGNExact(), "for CtcLoss. ")

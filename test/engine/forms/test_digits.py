@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from curvext import extend, extract
 from curvext.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, ClippedGrad, DiagGGNExact, DiagHessian
 from test.problems.base import Net, parameter
-from test.support import silent
+from test.support import gradients_by_loop, silent
 
 pytestmark = silent
 
@@ -63,3 +63,14 @@ def test_float16_with_a_mean_over_many_entries():
     with extract(DiagGGNExact()):
         (model(x).float() - x).square().mean().backward()
     assert float(model.bias.diag_ggn_exact) == pytest.approx(2, rel=1e-2)
+
+
+@pytest.mark.usefixtures("float64")
+def test_dot_products_in_several_tiles(monkeypatch):
+    monkeypatch.setattr("curvext._engine.forms.reductions.statistics._TILE", 40)
+    model = extend(nn.Conv1d(2, 3, 2))
+    losses = model(torch.randn(7, 2, 9)).square().sum((1, 2))
+    rows = gradients_by_loop(losses, [model.weight])[0].flatten(1)
+    with extract(BatchDotGrad()):
+        losses.sum().backward()
+    torch.testing.assert_close(model.weight.batch_dot, rows @ rows.T)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from curvext import AssumptionWarning, UnsupportedError, extend, extract
+from curvext import AssumptionWarning, UnsupportedError, extend, extract, samples
 from curvext.extensions import GGNMP, KFLR, BatchGrad, ClippedGrad, DiagGGNExact, DiagHessian
 from test.problems.base import Net, parameter
 from test.support import (
@@ -207,3 +207,22 @@ def test_a_backward_that_communicates_is_never_run_to_look_at_it(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert_close([model[0].bias.grad_batch], sent)
+
+
+@pytest.mark.parametrize("materializes", [False, True])
+def test_outputs_that_nothing_reads_get_what_autograd_gives(materializes):
+    class Totals(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows):
+            ctx.set_materialize_grads(materializes)
+            return rows.sum(1), None, 2 * rows
+
+        @staticmethod
+        def backward(ctx, of_totals, of_nothing, of_doubles):
+            assert of_nothing is None and (of_doubles is not None) == materializes
+            return of_totals[:, None].expand(-1, 3)
+
+    model, x = extend(Net(lambda m, x: Totals.apply(m.a(x))[0], a=nn.Linear(4, 3))), torch.randn(7, 4)
+    with samples(x, owners := torch.tensor([0, 0, 1, 1, 1, 1, 2])):
+        losses = by_owner(model(x), owners)
+    assert_grad_batch_is_right(model, losses)

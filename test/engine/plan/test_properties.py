@@ -13,7 +13,6 @@ from torch import nn
 from curvext._engine.forms import factored
 from curvext._engine.forms.kernels import correlation, matmul, memory, moment
 from curvext._engine.forms.reductions import statistics
-from curvext._engine.plan.rules import normalization
 from test import devices
 from test.problems import PROBLEMS
 from test.problems.base import InputFirst, Net, chain, classify, parameter
@@ -46,7 +45,6 @@ def routes_of_large_layers():
         patch.multiple(correlation, _FEWEST_PATCHES=0),
         patch.multiple(factored, _WORK_PER_THREAD=0),
         patch.multiple(moment, _STRIP=7),
-        patch.multiple(normalization, _WORTH_A_CALL=1),
         patch.multiple(statistics, _LARGE=1),
     ):
         yield

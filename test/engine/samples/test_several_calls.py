@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from curvext import AssumptionWarning, extend, extract, samples
+from curvext import AssumptionWarning, extend, extensions, extract, samples
 from curvext.extensions import (
     GGNMP,
     KFLR,
@@ -71,13 +71,26 @@ def test_curvature_adds_up_over_calls_with_unequal_n():
 
 
 @pytest.mark.parametrize(
-    "extension", [*(kind() for kind in FIRST_ORDER), ClippedGrad(1), BatchDiagGGNExact(), SqrtGGNExact()], ids=name_of
+    "extension", [*(kind() for kind in FIRST_ORDER), ClippedGrad(1), BatchDiagGGNExact()], ids=name_of
 )
 def test_per_sample_quantities_are_refused_for_unequal_n(extension):
     model, (x, y) = extend(mlp()), batch()
     loss = F.cross_entropy(model(x), y) + F.cross_entropy(model(x[:2]), y[:2])
-    with refused(model, name_of(extension), "2 and 6", "one batch"), extract(extension):
+    with refused(model, name_of(extension), "6 and 2", "one batch"), extract(extension):
         loss.backward()
+
+
+@pytest.mark.parametrize("split", [2, 4])
+def test_jacobians_and_roots_of_unequal_calls_are_joined_in_their_order(split):
+    model, (x, y) = extend(mlp()), batch()
+    chosen, found = [extensions.Jacobian(), extensions.TangentKernel(), SqrtGGNExact()], []
+    for parts in [slice(None)], [slice(split), slice(split, None)]:
+        with extract(*chosen):
+            sum(sample_losses(model(x[part]), y[part]).sum() for part in parts).backward()
+        roots = torch.cat([p.sqrt_ggn_exact.flatten(2) for p in model.parameters()], 2)
+        grams = torch.einsum("vnp,vnq->npq", roots, roots)
+        found.append([grams, *((p.jacobian, p.tangent_kernel) for p in model.parameters())])
+    assert_close(*found)
 
 
 def test_a_call_that_the_loss_does_not_use_does_not_count():

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from curvext import accumulate, disable, extend, extract, samples
 from curvext.extensions import KFLR, BatchDiagGGNExact, BatchGrad, EmpiricalKFAC, Variance
@@ -242,3 +243,20 @@ def test_a_block_leaves_nothing_behind_after_an_error_or_under_disable():
     with disable(), samples(x):
         assert not extend(mlp())(x).grad_fn.metadata
     assert_nothing_is_left_active()
+
+
+def test_addends_that_come_in_any_order_are_no_mixing():
+    class Shuffled(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.index_add.default:
+                order = torch.randperm(len(args[2]), generator=generator, device="cpu")
+                args = *args[:2], args[2][order], args[3][order]
+            return func(*args, **(kwargs or {}))
+
+    generator, graphs = torch.Generator().manual_seed(0), torch.arange(21) // 7
+    model = extend(Net(lambda m, x, i, j: m.a(torch.zeros_like(x).index_add(0, j, x[i])), a=nn.Linear(4, 2)))
+    x, sources = torch.randn(21, 4), torch.randint(21, (300,))
+    with samples(x, graphs):
+        losses = by_owner(model(x, sources, 7 * graphs[sources] + torch.randint(7, (300,))), graphs)
+    with Shuffled():
+        assert_grad_batch_is_right(model, losses)

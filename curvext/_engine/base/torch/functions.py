@@ -83,7 +83,7 @@ def _apply(method: Callable, node: Node, rehearsal: bool, *cotangents: Any) -> A
     return method(_Context(node, rehearsal), *copies)
 
 
-def rehearse_backward(node: Node, cotangents: Sequence[Tensor]) -> list[Tensor | None]:
+def rehearse_backward(node: Node, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Return a gradient per slot. `backward` returns one per argument of `forward`, but only tensors have slots."""
     returned = _apply(type(node).apply, node, True, *cotangents)
     per_argument = returned if isinstance(returned, tuple) else (returned,)

@@ -15,6 +15,7 @@ LEAF = "AccumulateGrad"
 ADD, SUB, MUL, DIV = "AddBackward0", "SubBackward0", "MulBackward0", "DivBackward0"
 POWER, RELU, CAST = "PowBackward0", "ReluBackward0", "ToCopyBackward0"
 MM, ADDMM, BMM, MV = "MmBackward0", "AddmmBackward0", "BmmBackward0", "MvBackward0"
+DOT, VIEW_AS_REAL = "DotBackward0", "ViewAsRealBackward0"
 CONVOLUTION, EMBEDDING, INDEX = "ConvolutionBackward0", "EmbeddingBackward0", "IndexBackward0"
 EXPAND, REPEAT, STACK = "ExpandBackward0", "RepeatBackward0", "StackBackward0"
 T, TRANSPOSE, PERMUTE = "TBackward0", "TransposeBackward0", "PermuteBackward0"
@@ -33,6 +34,9 @@ LOSSES_BY_ROW = _named("MultiMarginLoss MultilabelMarginLoss")
 CTC = _named("CtcLoss CtcLoss:1 CudnnCtcLoss CudnnCtcLoss:1")
 JOINS = _named("Cat Stack")
 MASKS = _named("Softmax SafeSoftmax MaskedFill Where")  # How attention leaves keys out.
+SWITCHES = _named("MaskedFill Where Mul")  # How a loss leaves terms out.
+EXTREMES = _named("Max Min Max:1 Min:1 Amax Amin Sort Sort:1 Topk Median Median:1 Kthvalue")  # Values pick elements.
+GATES = _named("Softmax Sigmoid Div")  # How a router makes shares of its logits.
 NO_DERIVATIVE = frozenset({"Error", "NotImplemented"})
 
 # The output holds the same elements in the same order.
@@ -75,6 +79,7 @@ SELECTS = _named("""
     Index IndexSelect IndexAdd IndexPut IndexPutImpl IndexCopy Gather Scatter ScatterAdd MaskedFill MaskedSelect
     MaskedScatter Where Embedding PackPaddedSequence Take
 """)
+PICKS = PICKS_ALONG_DIM | _named("Index MaskedSelect Take PackPaddedSequence")
 AFFINE = SELECTS | LINEAR_PER_ITEM | NEGATIVE_LOG_LIKELIHOOD | _named("NativeDropout")
 PIECEWISE_AFFINE = MAX_POOL | _named("""
     Relu LeakyRelu LeakyRelu:1 Threshold Threshold:1 Hardtanh Hardshrink Softshrink Abs Clamp Clamp:1 ClampMax

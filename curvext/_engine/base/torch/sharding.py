@@ -38,9 +38,10 @@ class Unit:
         return not any(group._reshard_after_forward for group in self._groups)
 
     def parameters(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield each parameter as the user holds it, and as the graph does."""
+        """Yield each parameter as the user holds it, with what stands in for it: gathered, or on fewer ranks."""
         for parameter in (parameter for group in self._groups for parameter in group.fsdp_params):
-            yield parameter.sharded_param, getattr(parameter, "_unsharded_param", None)
+            for name in "_unsharded_param", "_sharded_post_forward_param":
+                yield parameter.sharded_param, getattr(parameter, name, None)
 
     def gather(self) -> None:
         """All ranks must call this, also those that hold the parameters already."""

@@ -27,6 +27,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype.itemsize < 4 else tensor
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a complex tensor with a last axis for its two parts, and a real one as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of."""
     return tensor._base

@@ -71,7 +71,7 @@ def through_shared(op: LiveOp, slot: int, forms: Sequence[Form | None]) -> Form:
 
 def kept_order(op: Op) -> list[int] | None:
     """For an operation that keeps a form's structure: the order of the axes that count."""
-    if op.kind in kinds.RESHAPE or (op.kind == kinds.CAST and not op.dtypes[0].is_complex):
+    if op.kind in kinds.RESHAPE or (op.kind == kinds.CAST and op.dtypes[0].is_complex == op.reads_complex):
         return []
     if op.kind not in kinds.REORDER:
         return None

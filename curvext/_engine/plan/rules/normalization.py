@@ -1,7 +1,6 @@
 """The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
 
 from collections.abc import Callable
-from math import prod
 
 import torch
 from einops import rearrange
@@ -14,8 +13,6 @@ from curvext._engine.graph.ops import LiveOp, Op, Shape
 from curvext._engine.graph.vjps import epsilon_of
 from curvext._engine.plan.rules.rule import all_but_channels, rule
 from curvext._engine.samples.rows import Rows
-
-_WORTH_A_CALL = 2**15  # Elements of a column from which a fused call for each beats plain operations on all.
 
 
 def _before_normalized(op: Op, slot: int) -> Shape:
@@ -61,41 +58,8 @@ def fused_rms_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form
     return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))
 
 
-def _group_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
-    """Torch's fused kernel gives each row's gradient if the rows pose as more channels of a single one."""
-    channels, groups, pixels = op.shape[0] * op.shape[1], op.shape[0] * op.options["group"], op.options["HxW"]
-    tensors = [t.contiguous().view(1, channels, pixels) for t in (cotangent, op.saved("input"))]
-    tensors += [op.saved(name).view(1, groups) for name in ("result1", "result2")]
-    scale = cotangent.new_ones(channels)
-    return torch.ops.aten.native_group_norm_backward(
-        *tensors, scale, 1, channels, pixels, groups, (False, True, False)
-    )[1]
-
-
-def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
-    tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
-    mean, variance = (
-        op.saved(name).to(cotangent.dtype).repeat(op.shape[0]) for name in ("running_mean", "running_var")
-    )
-    return torch.ops.aten.native_batch_norm_backward(
-        *tensors, variance, mean, variance, None, None, False, epsilon_of(op), (False, True, False)
-    )[1]
-
-
-def _suits_a_fused_call(op: LiveOp, cotangent: Tensor) -> bool:
-    is_large = prod(op.shape) >= (1 if len(cotangent) == 1 else _WORTH_A_CALL)
-    return is_large and cotangent.dtype == op.dtypes[0] and cotangent.itemsize >= 4 and not torch.is_grad_enabled()
-
-
-def _by_row(op: LiveOp, cotangent: Tensor, rows: Rows, kernel: Callable[[LiveOp, Tensor], Tensor]) -> Form:
-    by_row = torch.stack([kernel(op, column) for column in cotangent])
-    return Dense(rows.summed(by_row.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
-
-
 @rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
 def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
-    if _suits_a_fused_call(op, cotangent):
-        return _by_row(op, cotangent, rows, _group_norm_by_row)
     grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.options["group"])
     standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
@@ -106,8 +70,6 @@ def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     def per_channel(name: str) -> Tensor:
         return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
 
-    if not op.options["training"] and len(op.shape) > 2 and cotangent.is_cpu and _suits_a_fused_call(op, cotangent):
-        return _by_row(op, cotangent, rows, _batch_norm_by_row)
     if op.options["training"]:
         standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
     else:

@@ -96,7 +96,7 @@ def seed_arguments(tracker: Tracker, module: nn.Module, args: tuple, kwargs: dic
     call, holders = tracker.call, _in_order(module, args, kwargs, batch_dim)
     named = [*enumerate(args), *kwargs.items()]
     named += [item for _, value in named if isinstance(value, Mapping) for item in value.items()]
-    call.masks.append({k: v for k, v in named if isinstance(v, Tensor) and v.ndim == 2 and not v.requires_grad})
+    call.matrices.append({k: v for k, v in named if isinstance(v, Tensor) and v.ndim == 2 and not v.requires_grad})
     if not call.is_stated and holders:
         first = _data_of(holders[0])
         call.n, call.source = _length(holders[0], batch_dim), first.grad_fn

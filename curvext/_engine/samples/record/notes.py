@@ -1,9 +1,11 @@
 """What a forward pass leaves on the graph. The notes live in the nodes' metadata, so they die with it."""
 
+import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
 from typing import NamedTuple
 
 from torch import Stream, Tensor, nn
@@ -22,16 +24,18 @@ class Call:
     It refers to modules weakly: one that keeps an activation would else close a cycle that Python cannot see.
 
     Attributes:
+        number: It grows from call to call.
         n: None if the input has no such axis.
         counts_rows: Whether the samples are the rows of a tensor, so that other inputs of length N may hold them.
         source: The node that made the first input, if any did.
         container: "list" or "tuple", if the first input is one of several like tensors in such a thing.
-        masks: The arguments that could be `[N, T]` masks, by position or name, for each root.
+        matrices: The arguments that could be `[N, T]` masks or positions, by position or name, for each root.
         spans: The sequence numbers of the nodes that each module made, innermost module first.
         off_graph: The functions that made a tensor from data that has no graph, or that took data off the graph.
         streams: Those on which its outputs were computed.
     """
 
+    number: int = field(default_factory=count().__next__)
     batch_dim: int = 0
     n: int | None = None
     is_stated: bool = False
@@ -40,10 +44,19 @@ class Call:
     roots: list[weakref.ref[nn.Module]] = field(default_factory=list)
     source: Node | None = None
     container: str = ""
-    masks: list[dict[int | str, Tensor]] = field(default_factory=list)
+    matrices: list[dict[int | str, Tensor]] = field(default_factory=list)
     spans: list[tuple[int, int, weakref.ref[nn.Module]]] = field(default_factory=list)
     off_graph: list[Callable] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
+
+    def arguments_named(self, name: str) -> Iterator[Tensor]:
+        """Yield the matrices that the roots were given for a parameter of their `forward`."""
+        for root, given in zip(self.roots, self.matrices):
+            if name in given:
+                yield given[name]
+            elif any(type(key) is int and key for key in given) and (module := root()) is not None:
+                names = list(inspect.signature(module.forward).parameters)
+                yield from (given[place] for place, each in enumerate(names) if each == name and place in given)
 
 
 class Role(Enum):
