@@ -202,6 +202,7 @@ class PrivacyEngine:
         sums, self._sums = self._sums, {}
         self._history = with_step(self._history, self._rate, self.noise_multiplier)
         deviation = self.noise_multiplier * self._max_norm
+        self._gate.announce_noise(deviation / self._batch_size)
         return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, self._is_sharded)
 
 

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.tensors import version_of
+from curvext.privacy._adam import CorrectedAdam
 from curvext.privacy._shards import local, stored_parameters
 
 Release = Callable[[], Mapping[Tensor, Tensor]]  # Ends a batch, and gives each parameter's private gradient.
@@ -61,6 +62,10 @@ class Gate:
         gate = vars(optimizer).get(_GATE) or cls(optimizer)
         gate._model, gate.release = model, release
         return gate
+
+    def announce_noise(self, deviation: float) -> None:
+        if isinstance(self._optimizer, CorrectedAdam):
+            self._optimizer.noise_deviation = deviation
 
     def _private_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         if "found_inf" in (attributes := vars(self._optimizer)):
