@@ -47,6 +47,8 @@ nav:
       - Moving from BackPACK: backpack.md
   - Train privately:
       - Private training: privacy.md
+      - Fine-tuning with TRL: trl.md
+      - Adam under noise: adam.md
       - "Example: a classifier": examples/privacy.md
       - "Example: LoRA": examples/private_lora.md
   - Find influential data:

@@ -13,6 +13,7 @@ import curvext
 OPTIONAL = {
     "curvext.integrations.laplace": "laplace",
     "curvext.integrations.transformers": "transformers",
+    "curvext.integrations.trl": "trl",
     "curvext.utils.examples": "torchvision",
 }
 
