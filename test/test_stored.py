@@ -1,7 +1,7 @@
 """Files that release 0.1 wrote still load, and hold the right values. Users have such files: never write them anew.
 
 All but the bare MLP come from one classifier and its six samples, which `classifier_with_results_0.1.pt` holds. The
-stored state of the preconditioner is tested in test_optim.py.
+stored state of the preconditioner is tested in optim/test_kfac.py.
 """
 
 import copy

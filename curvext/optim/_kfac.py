@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.arguments import fraction, positive_integer, positive_number
 from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group, gather, replica, sum_over_ranks
+from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.drivers.datasets.factors import FactorSum
 from curvext._engine.drivers.datasets.merging import Parameters, feeding, trainable
-from curvext._engine.hooks import extend
 from curvext._engine.run.context import require_scaler, scale_of
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
 from curvext.extensions._kronecker import biases_of
 from curvext.optim import _blocks as blocks
 from curvext.optim._losses import is_scaled, read_count
+from curvext.optim._setup import extended_replica, require_state
 
 _STATE_VERSION = 1
 _LARGEST_BLOCK = 1024  # Entries of a weight. Up to here an exact block is affordable, and better than a pair.
@@ -66,23 +66,20 @@ class KFACPreconditioner:
         mask: str | None = None,
         factor_damping: float = 0.0,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"KFACPreconditioner takes the model itself, not a {type(model).__name__}.")
         if not isinstance(curvature, KFAC | KFLR | EmpiricalKFAC | None):
             raise TypeError(f"curvature must be an instance of KFAC, KFLR or EmpiricalKFAC, not {curvature!r}.")
         if curvature is not None and mask is not None:
             raise ValueError(f"mask is for the default curvature. Pass {type(curvature).__name__}(mask=...) instead.")
         require_scaler(scaler)
-        self.damping = _positive("damping", damping)
-        self.factor_damping = _fraction("factor_damping", factor_damping)
-        self._kl_clip = None if kl_clip is None else _positive("kl_clip", kl_clip)
-        self._decay, self._update_every = _fraction("decay", decay), positive_integer("update_every", update_every)
+        self.damping = positive_number("damping", damping)
+        self.factor_damping = fraction("factor_damping", factor_damping)
+        self._kl_clip = None if kl_clip is None else positive_number("kl_clip", kl_clip)
+        self._decay, self._update_every = fraction("decay", decay), positive_integer("update_every", update_every)
+        self._model, self._group = extended_replica(self, model, group)
         pairs = any(p.ndim > 1 and p.numel() > _LARGEST_BLOCK for p in model.parameters())
         self._curvature = curvature or KFAC(mask=mask, pairs=pairs)
         self._allow_coupling, self._scaler = allow_coupling, scaler if scaler and scaler.is_enabled() else None
         self._wrapper = model if isinstance(model, DistributedDataParallel) else None
-        self._model = extend(replica(model))
-        self._group = self._wrapper.process_group if self._wrapper is not None and group is None else group
         self._steps = 0
         self._averages: dict[str, blocks.Average] = {}
 
@@ -130,13 +127,7 @@ class KFACPreconditioner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict` of this or any earlier release. The constructor's arguments stay in force."""
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise ValueError("This is no state of a KFACPreconditioner. Pass what its state_dict() returned.")
-        if state["version"] != _STATE_VERSION:
-            raise ValueError(
-                f"The state has format version {state['version']!r}, and this release reads up to {_STATE_VERSION}. "
-                "Upgrade curvext."
-            )
+        require_state(self, state, "factors", _STATE_VERSION)
         parameters, running = dict(self._model.named_parameters()), {}
         for name, factors in state["factors"].items():
             if name not in parameters or not blocks.fits(factors, parameters[name]):
@@ -182,8 +173,8 @@ class KFACPreconditioner:
             parameter.grad = gradient.copy_(sum_over_ranks(gradient.contiguous(), self._group)).div_(ranks)
 
     def _precondition(self, parameters: Parameters, averages: dict[str, blocks.Average], scale: Tensor | None) -> None:
-        damping, biases = _positive("damping", self.damping), dict(biases_of(self._model))
-        factor_damping = _fraction("factor_damping", self.factor_damping)
+        damping, biases = positive_number("damping", self.damping), dict(biases_of(self._model))
+        factor_damping = fraction("factor_damping", self.factor_damping)
         gradients: dict[Tensor, Tensor] = {}
         for name, parameter in parameters.items():
             if parameter.grad is not None and name in averages:
@@ -209,18 +200,6 @@ class KFACPreconditioner:
             factor = shrink if scale is None else shrink * scale.to(shrink.device)
         for parameter, step in steps.items():
             parameter.grad.copy_(step if factor is None else step * factor.to(step.device))  # type: ignore[union-attr]
-
-
-def _positive(name: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {value!r}.")
-    return float(value)
-
-
-def _fraction(name: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < 1:
-        raise ValueError(f"{name} must be at least 0 and less than 1, not {value!r}.")
-    return float(value)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Options that several extensions and tools take."""
 
+import math
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from operator import index
 
 from torch import Tensor
@@ -13,6 +14,29 @@ def positive_integer(name: str, value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)
+
+
+def positive_number(name: str, value: float) -> float:
+    if not _is_number(value) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def non_negative_number(name: str, value: float) -> float:
+    if not _is_number(value) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}.")
+    return float(value)
+
+
+def fraction(name: str, value: float) -> float:
+    if not _is_number(value) or not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and less than 1, not {value!r}.")
+    return float(value)
+
+
+def _is_number(value: object) -> bool:
+    """Of Python or NumPy, or a tensor with one entry."""
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real) and not isinstance(value, bool)
 
 
 def relative_tolerance(tol: float | None) -> float | None:

@@ -23,6 +23,7 @@ from curvext.optim import KFACPreconditioner
 from test.engine.drivers import sharded_cases
 from test.engine.drivers.problems import cut, exact_extensions, gradients, gram, one_batch, plain_gradients, problem
 from test.influence import distributed_cases as influence_cases
+from test.optim import distributed_cases as optim_cases
 
 
 def part(x, y, rank, border=4):
@@ -178,6 +179,7 @@ CASES = {
     "FSDP, original parameters": partial(fsdp_is_refused, partial(flat_fsdp, use_orig_params=True)),
     **sharded_cases.CASES,
     **influence_cases.CASES,
+    **optim_cases.CASES,
 }
 
 
