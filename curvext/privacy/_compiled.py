@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.drivers.compile.variants import Compiled, Outcome
+from curvext._engine.drivers.compile.variants import Calls, Compiled, Outcome
 from curvext._engine.drivers.datasets.batch import Batch
 
 Sums = dict[Tensor, Tensor]
 
 
 class CompiledPiece(Compiled[list[Tensor]]):
-    """Takes a piece's inputs and targets. `clip` turns its losses into sums, and `add` keeps those."""
+    """Takes a piece's inputs and targets. The engine's `clip` turns its losses into sums, and `add` keeps those."""
 
     def __init__(
         self,
@@ -23,8 +23,8 @@ class CompiledPiece(Compiled[list[Tensor]]):
         add: Callable[[Sums], None],
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(model, [loss_fn], options)
-        self._loss_fn, self._clip, self._add = loss_fn, clip, add
+        super().__init__(model, loss_fn, options)
+        self._clip, self._add = clip, add
         self._largest = 0
 
     def _is_worth_compiling(self, samples: int) -> bool:
@@ -32,8 +32,11 @@ class CompiledPiece(Compiled[list[Tensor]]):
         recurs, self._largest = samples == self._largest, max(samples, self._largest)
         return recurs and samples > 0
 
+    def _settings(self) -> list:
+        return [self._clip.__self__.max_norm]  # type: ignore[attr-defined]
+
     @torch.enable_grad()
-    def _eagerly(self, batch: Batch) -> Tensor:
+    def _eagerly(self, batch: Batch, calls: Calls) -> Tensor:
         losses = self._loss_fn(batch.output(self._model), batch.targets)
         self._add(self._clip(losses))
         return losses.detach()

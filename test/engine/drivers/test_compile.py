@@ -64,7 +64,7 @@ class Doing(nn.Module):
     def __init__(self, middle):
         super().__init__()
         self.first, self.last, self.middle = nn.Linear(3, 4), nn.Linear(4, 3), middle
-        self.scale, self.calls = 1.0, 0
+        self.calls = 0
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
@@ -106,46 +106,38 @@ def test_a_language_model_with_padding():
     assert pair.backend.graphs == 2  # The model skips a mask of ones.
 
 
+def test_a_language_model_that_logs_and_checkpoints():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=2))
+    model.gradient_checkpointing_enable()
+    backend, ids = Counting(), torch.randint(9, (3, 5))
+    step = compile_step(model, lambda output, _: output.loss, ext.BatchL2Grad(), backend=backend)
+    for _ in range(2):
+        step({"input_ids": ids, "labels": ids})
+    assert (backend.graphs, backend.calls) == (1, 2)
+
+
 def test_dropout_is_drawn_anew():
     model = nn.Sequential(nn.Linear(3, 40), nn.Dropout(), nn.Linear(40, 3))
     step, (x, y) = compile_step(model, F.cross_entropy, ext.BatchL2Grad(), backend="eager"), batch()
     assert len({step(x, y).item() for _ in range(4)}) == 4
 
 
-def change_the_scale(model):
-    model.scale = 2.0
-
-
-def replace_a_weight(model):
-    model.last.weight = nn.Parameter(torch.randn(3, 4))
-
-
-CHANGES = {
-    "mode": nn.Module.eval,
-    "frozen set": lambda model: model.first.requires_grad_(False).zero_grad(),
-    "attribute": change_the_scale,
-    "parameter": replace_a_weight,
-    "hook": lambda model: model.first.register_forward_hook(lambda module, x, y: 3 * y),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_is_compiled_again(change):
-    pair = Pair(Doing(lambda self, h, x: F.dropout(h, 0.5, self.training) * self.scale))
-    for turn in range(4):
-        pair.agrees(*batch())
-        if turn == 1:
-            CHANGES[change](pair.model)
-    assert pair.backend.graphs == 2
-
-
-def test_shapes_branches_and_closures_each_get_their_graph():
+def test_shapes_and_closures_each_keep_their_graph():
     weight = 1.0
-    pair = Pair(Doing(lambda self, h, x: h.sin() if x.sum() > 0 else h), lambda f, y: weight * F.cross_entropy(f, y))
-    for n, sign, weight in [(6, 1, 1.0), (4, 1, 1.0), (6, -1, 1.0), (6, 1, 2.0)] * 2:  # noqa: B007, B020
-        x, y = batch(n)
-        pair.agrees(sign * x.abs(), y)
-    assert pair.backend.graphs == 4
+    pair = Pair(mlp(), lambda f, y: weight * F.cross_entropy(f, y))
+    for n, weight in [(6, 1.0), (4, 1.0), (6, 2.0)] * 2:  # noqa: B007, B020
+        pair.agrees(*batch(n))
+    assert pair.backend.graphs == 3
+
+
+def test_autocast_is_followed():
+    model, (x, y) = nn.Linear(3, 3), batch()
+    step = compile_step(model, F.cross_entropy, ext.BatchL2Grad(), backend="eager")
+    step(x, y)
+    for _ in range(2):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            assert_close(step(x, y), F.cross_entropy(model(x), y).detach(), rtol=1e-6, atol=0)
 
 
 def count_in_python(self, h, x):
@@ -159,6 +151,7 @@ UNTRACEABLE = {
     "depends on values": lambda self, h, x: h.index_fill(0, (x[:, 0] > 0).nonzero()[:, 0], 0),
     "branches on a random number": lambda self, h, x: h if torch.rand(()) < 0.5 else -h,
     "from Python or NumPy": lambda self, h, x: h * (random.random() < 2),
+    "cannot follow": lambda self, h, x: h.sin() if x.sum() > 0 else h,
     "changes a buffer": lambda self, h, x: h * self.count.add_(1),
     "changes an attribute": count_in_python,
     "integers from a tensor": lambda self, h, x: h * int((100 * x[0, 0]).long()),

@@ -11,12 +11,6 @@ from torch.nn.modules.loss import _Loss as Loss
 __all__ = ["BatchNorm", "Dropout", "Loss"]
 
 
-# The tables of a module that no forward pass reads.
-IDLE_TABLES = [
-    name for name in vars(nn.Module()) if "state_dict" in name or name.endswith(("_set", "kwargs", "called"))
-]
-
-
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

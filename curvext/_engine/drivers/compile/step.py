@@ -1,14 +1,17 @@
 """`compile_step`."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.torch.state import Untraceable
-from curvext._engine.base.torch.tensors import tree_flatten, tree_unflatten
-from curvext._engine.drivers.compile.variants import Compiled, Outcome
+from curvext._engine.base.torch.tensors import tree_flatten, tree_map_only, tree_unflatten
+from curvext._engine.drivers.compile.variants import Calls, Compiled, Outcome
 from curvext._engine.drivers.datasets.batch import Batch
 from curvext._engine.hooks import extended
 from curvext._engine.plan.model_graph import ModelGraph
@@ -58,14 +61,19 @@ class _Step(Compiled[_Destinations]):
     """What `compile_step` returns."""
 
     def __init__(self, model: nn.Module, loss_fn: Callable, extensions: Sequence[Quantity], options: dict) -> None:
-        super().__init__(model, [loss_fn, *map(vars, extensions)], options)
-        self._loss_fn, self._extensions = loss_fn, extensions
-        self._savefields = [extension.savefield for extension in extensions]
+        super().__init__(model, loss_fn, options)
+        self._extensions = extensions
+        public = [(each, name) for each in extensions for name in dir(each) if not name.startswith("_")]
+        self._options_of_extensions = [(each, name) for each, name in public if not callable(getattr(each, name))]
+        self._overrides = [(each, name) for each, name in public if _is_overridden(each, name)]
 
-    def _eagerly(self, batch: Batch) -> Tensor:
+    def _settings(self) -> list:
+        return [getattr(extension, name) for extension, name in self._options_of_extensions]
+
+    def _eagerly(self, batch: Batch, calls: Calls) -> Tensor:
         with extended(self._model):
             loss = batch.loss(self._model, self._loss_fn)
-            with extract(*self._extensions):
+            with _noting(self._overrides, calls), extract(*self._extensions):
                 loss.backward()
         return loss.detach()
 
@@ -98,8 +106,34 @@ class _Step(Compiled[_Destinations]):
             parameter.__dict__[savefield], place = value, place + count
         for parameter in meaning.frozen:
             if parameter.__dict__:
-                remove_results(parameter, self._savefields)
+                remove_results(parameter, [extension.savefield for extension in self._extensions])
         return tensors[0]
+
+
+def _is_overridden(extension: Quantity, name: str) -> bool:
+    """Tell whether the user has written this method of the protocol."""
+    are_ours = [kind.__module__.startswith("curvext.") for kind in type(extension).__mro__ if name in vars(kind)]
+    return callable(getattr(extension, name)) and any(are_ours) and not are_ours[0]
+
+
+@contextmanager
+def _noting(methods: list[tuple[Quantity, str]], calls: Calls) -> Iterator[None]:
+    def note(method: Callable, *arguments: Any) -> Any:
+        calls.append((method, tuple(map(_without_values, arguments))))
+        return method(*arguments)
+
+    with ExitStack() as stack:
+        for extension, name in methods:
+            setattr(extension, name, partial(note, getattr(extension, name)))
+            stack.callback(delattr, extension, name)
+        yield
+
+
+def _without_values(value: Any) -> Any:
+    """Return a like block or state that takes no memory."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**_without_values(vars(value)))
+    return tree_map_only(Tensor, lambda t: t if isinstance(t, nn.Parameter) else t.new_zeros(()).expand_as(t), value)
 
 
 class _Collection(Quantity):

@@ -1,33 +1,44 @@
-"""Compiled graphs of one function of a batch: one for each shape, mode and outcome of its branches."""
+"""Compiled graphs of one function of a batch: one for each shape and each state of Python that it reads."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from numbers import Number
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.errors import warn
+from curvext._engine.base.torch.modes import unintercepted
 from curvext._engine.base.torch.modules import has_gradient_hooks
 from curvext._engine.base.torch.sharding import is_sharded
 from curvext._engine.base.torch.state import Untraceable, without_autocast
 from curvext._engine.base.torch.tensors import tree_flatten, tree_unflatten
-from curvext._engine.drivers.compile.snapshot import Snapshot, python_generators
 from curvext._engine.drivers.compile.tracer import Reads, Tracer
 from curvext._engine.drivers.datasets.batch import Batch
+from curvext._engine.samples.record.marks import MARK
+
+if TYPE_CHECKING:
+    from curvext._engine.base.torch.dynamo import Guards
 
 T = TypeVar("T")
 Outcome = tuple[Sequence[Tensor], T]  # Tensors, and what they are for. The latter is the same in each call.
+Calls = list[tuple[Callable, tuple]]
 _MOST_VARIANTS = 8
+_PLAIN = Number | str | None
 
 
 class _Variant(Generic[T]):
     """One graph, with all that it takes for granted."""
 
-    def __init__(self, key: tuple, snapshot: Snapshot, run: Callable, held: list[Tensor], meaning: T) -> None:
-        self.key, self.snapshot, self.meaning = key, snapshot, meaning
+    def __init__(self, key: tuple, guards: "Guards", run: Callable, held: list[Tensor], meaning: T) -> None:
+        self._key, self._guards, self.meaning = key, guards, meaning
         self._run, self._held = run, held
+        self._trainable = [tensor for tensor in held if tensor.requires_grad]
         self._aliased: list[int] | None = None
+
+    def fits(self, key: tuple, batch: Batch) -> bool:
+        return key == self._key and self._guards.hold(batch) and not any(map(has_gradient_hooks, self._trainable))
 
     def __call__(self, inputs: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
         """Return the outputs, and whether the guards on flags and those on numbers hold."""
@@ -50,8 +61,8 @@ class Compiled(Generic[T]):
     So every refusal and warning is that of the eager step.
     """
 
-    def __init__(self, model: nn.Module, holders: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._model, self._holders, self._options = model, [model, *holders], {"dynamic": False, **options}
+    def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor], options: Mapping[str, Any]) -> None:
+        self._model, self._loss_fn, self._options = model, loss_fn, {"dynamic": False, **options}
         torch.compile(_unchanged, **self._options)  # A mistake in the options is an error, here.
         self._variants: list[_Variant[T]] = []
         self._traces = 0
@@ -60,7 +71,12 @@ class Compiled(Generic[T]):
     def _is_worth_compiling(self, samples: int) -> bool:
         return samples > 0
 
-    def _eagerly(self, batch: Batch) -> Tensor:
+    def _settings(self) -> list:
+        """Return the options that the backward pass reads. Each set of them gets a graph."""
+        return []
+
+    def _eagerly(self, batch: Batch, calls: Calls) -> Tensor:
+        """Take the step, and list the calls of the user's code that the backward pass makes."""
         raise NotImplementedError
 
     def _purely(self, batch: Batch, end_of_forward: Callable[[], None]) -> Outcome[T]:
@@ -82,10 +98,11 @@ class Compiled(Generic[T]):
             structure,
             [(Tensor, places.index(id(leaf))) if id(leaf) in distinct else _comparable(leaf) for leaf in leaves],
             [(t.shape, t.dtype, t.stride(), t.requires_grad) for t in tensors],
-            torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+            _comparable(self._settings()),
+            getattr(vars(self._model).get(MARK), "batch_dim", 0),
         )
         for variant in self._variants:
-            if variant.key == key and variant.snapshot.holds():
+            if variant.fits(key, batch):
                 outputs, (flags_hold, numbers_hold) = variant(tensors)
                 if flags_hold and numbers_hold:
                     return self._apply(outputs, variant.meaning)
@@ -93,9 +110,10 @@ class Compiled(Generic[T]):
                     self._variants.remove(variant)
                     self._give_up("Python reads integers from a tensor, and they change from step to step")
                     break
-        loss = self._eagerly(batch)
+        calls: Calls = []
+        loss = self._eagerly(batch, calls)
         if self._is_worth_compiling(1 if batch.samples is None else batch.samples):
-            self._add_variant(key, batch, tensors, places)
+            self._add_variant(key, batch, calls, tensors, places)
         return loss
 
     def _give_up(self, cause: str) -> None:
@@ -104,7 +122,7 @@ class Compiled(Generic[T]):
             self._has_warned = True
             warn(f"The step runs eagerly, with the same results, since {cause}.")
 
-    def _add_variant(self, key: tuple, batch: Batch, tensors: list[Tensor], places: list[int]) -> None:
+    def _add_variant(self, key: tuple, batch: Batch, calls: Calls, tensors: list[Tensor], places: list[int]) -> None:
         if self._traces >= _MOST_VARIANTS:
             self._give_up(
                 f"it has been compiled {_MOST_VARIANTS} times, for other shapes, modes, attributes or branches. Pad "
@@ -115,7 +133,7 @@ class Compiled(Generic[T]):
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
         try:
             with torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cpu")):
-                variant = self._trace(key, batch, [tensor.clone() for tensor in tensors], places)
+                variant = self._trace(key, batch, calls, [tensor.clone() for tensor in tensors], places)
                 variant(tensors)
         except Untraceable as cause:
             self._give_up(str(cause))
@@ -124,27 +142,26 @@ class Compiled(Generic[T]):
         else:
             self._variants.insert(0, variant)
 
-    def _trace(self, key: tuple, batch: Batch, inputs: list[Tensor], places: list[int]) -> _Variant[T]:
+    def _trace(self, key: tuple, batch: Batch, calls: Calls, inputs: list[Tensor], places: list[int]) -> _Variant[T]:
+        from curvext._engine.base.torch.dynamo import Guards  # Slow to import.
+
         leaves, structure = tree_flatten((batch.inputs, batch.targets))
         self._require_traceable(leaves)
+        with warnings.catch_warnings(action="ignore"):
+            guards = Guards(_users_code, batch, (self._model, self._loss_fn, calls))
         own = dict(zip(places, inputs))
         batch = Batch(*tree_unflatten([own.get(id(leaf), leaf) for leaf in leaves], structure))
-        snapshot, generators, tracer = Snapshot(self._holders), python_generators(), Tracer(inputs)
+        tracer = Tracer(inputs)
         torch.clear_autocast_cache()
         try:
             with warnings.catch_warnings(action="ignore"), tracer, Reads(tracer):
                 outputs, meaning = self._purely(batch, lambda: setattr(tracer, "allows_chance", True))
         finally:
             torch.clear_autocast_cache()
-            if not snapshot.holds():
-                snapshot.restore()
-                tracer.fail("the forward pass changes an attribute, a list or a variable")
-        if python_generators() != generators:
-            tracer.fail("it draws random numbers from Python or NumPy")
         if tracer.failure:
             raise Untraceable(tracer.failure)
         run = torch.compile(tracer.module(outputs).forward, **self._options)
-        return _Variant(key, snapshot, run, tracer.arguments[len(inputs) :], meaning)
+        return _Variant(key, guards, run, tracer.arguments[len(inputs) :], meaning)
 
     def _require_traceable(self, leaves: list) -> None:
         if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
@@ -157,13 +174,25 @@ class Compiled(Generic[T]):
             raise Untraceable("the model's wrapper communicates with other ranks")
         if any(map(has_gradient_hooks, self._model.parameters())):
             raise Untraceable("a parameter has a hook on its gradient")
+        with unintercepted() as contexts:
+            if contexts:
+                raise Untraceable("it is called inside `extract` or `samples`")
 
 
-_PLAIN = bool | int | float | str | None
+def _users_code(batch: Batch, state: tuple[nn.Module, Callable, Calls]) -> list:
+    """All that a step runs of the user's code, for Dynamo to read."""
+    model, loss_fn, calls = state
+    with torch.enable_grad():
+        loss = loss_fn(batch.output(model), batch.targets)
+    with torch.no_grad():
+        results = [method(*arguments) for method, arguments in calls]
+    return [loss, *results, *(parameter.detach() for parameter in model.parameters())]  # Unused ones get results too.
 
 
-def _comparable(leaf: Any) -> Any:
-    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) else type(leaf)
+def _comparable(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    return list(map(_comparable, value)) if isinstance(value, list | tuple) else (id(value), value)
 
 
 def _unchanged() -> None:
