@@ -127,6 +127,7 @@ def samples(inputs: Any, owners: Tensor | None = None, *, count: int | None = No
         count: The number of samples N. By default the largest owner plus one. A sample that owns nothing gets zeros.
     """
     if _steps_aside() or _state.switches[-1]:
+        _ = isinstance(owners, Tensor), bool(count)  # A compiled step is guarded only on what is read.
         yield
         return
     with unintercepted():

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from curvext import Extension, compile_step, extend, extract
+from curvext import Extension, compile_step, extend, extract, samples
 from curvext import extensions as ext
 from curvext._engine.hooks import extended
 
@@ -157,6 +157,30 @@ def default_argument(s):
     s.net.gain = lambda gain=1.0: gain
     yield
     s.net.gain.__defaults__ = (2.0,)
+
+
+@kind
+def count_of_samples(s):
+    count = 2
+
+    def forward(x):
+        with samples(x, torch.arange(4) // 2, count=count):
+            return s.net.layer(x)
+
+    s.net.forward = forward
+    yield
+    count = 3
+
+
+@kind
+def owners_of_samples(s):
+    def forward(x):
+        with samples(x, owners, count=2):
+            return s.net.layer(x)
+
+    s.net.forward, owners = forward, torch.arange(4) // 2
+    yield
+    owners = torch.arange(4) % 2
 
 
 @kind

@@ -3,6 +3,7 @@
 Importing this loads the whole compiler, which takes seconds.
 """
 
+import builtins
 import logging
 import random
 import warnings
@@ -59,7 +60,7 @@ class Guards:
         self._arrays: list[tuple[torch.Tensor, bytes]] = []
         logs = {method for name, method in vars(logging.Logger).items() if name.startswith(_LOGGING)}
         code, scope, generator = function.__code__, {"batch": batch, "state": state}, random.getstate()
-        namespace, builtins = dict(function.__globals__), function.__builtins__  # Dynamo writes to the former.
+        namespace = dict(function.__globals__)  # Dynamo writes to it.
         cells: Any = ()
         try:
             with (
@@ -69,7 +70,9 @@ class Guards:
                 config.patch(_SETTINGS | {"ignore_logging_functions": {warnings.warn, *logs}}),
             ):
                 with torch_function_mode_stack_state_mgr:
-                    found: Any = compile_frame(code, namespace, scope, builtins, cells, self._inspect, True, set())
+                    found: Any = compile_frame(
+                        code, namespace, scope, vars(builtins), cells, self._inspect, True, set()
+                    )
                 self._checks = _Checks(code, found.tracer_output.output_graph)
         except Exception as error:
             raise _explained(error) from error
