@@ -24,7 +24,7 @@ from curvext._engine.base.torch.state import is_transforming, without_compiler
 from curvext._engine.plan.rules.user import tap
 from curvext._engine.run.results import remove_all_results
 from curvext._engine.samples.record.inputs import state, stated_layouts, tensors_in
-from curvext._engine.samples.record.marks import MARK, Extended
+from curvext._engine.samples.record.marks import MARK, CallWatcher, Extended
 from curvext._engine.samples.record.notes import Scored, note
 from curvext._engine.samples.record.recorder import Recorder
 
@@ -68,7 +68,9 @@ def extend(module: M, debug: bool = False, use_converter: bool = False, *, batch
         handles = mark.handles if mark else _add_hooks(part)
         is_model = part is module and (mark is None or mark.model is not None)
         axis = (mark.batch_dim if mark else 0) if batch_dim is None else batch_dim
-        vars(part)[MARK] = Extended(part if is_model else None, axis, handles)
+        renewed = vars(part)[MARK] = Extended(part if is_model else None, axis, handles)
+        if mark and mark.watcher:
+            renewed.watcher, renewed.is_quiet = mark.watcher, mark.is_quiet
         if debug:
             print(f"Extended {name or 'the root'}: {type(part).__name__}")
     return module
@@ -204,6 +206,14 @@ def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
                 return
             recorder = _state.recorder = Recorder(_state.recorder, is_recomputing())
     recorder.enter(module, mark, args, kwargs, sys._getframe(1))
+    if len(recorder.open) == 1 and (watcher := _watcher_of(module, recorder)):
+        with unintercepted():
+            watcher.begin(recorder, module, args, kwargs)
+
+
+def _watcher_of(module: nn.Module, recorder: Recorder) -> CallWatcher | None:
+    reference = module.__dict__[MARK].watcher
+    return None if reference is None or recorder.is_recomputation else reference()
 
 
 def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> Any:
@@ -217,6 +227,9 @@ def after_forward(module: nn.Module, args: tuple, kwargs: Any, output: Any = Non
     start = recorder.leave(module.__dict__[MARK])
     output = tap(module, args, output, start)
     recorder.call.spans.append((start, next_sequence_number(), weakref.ref(module)))
+    if not recorder.open and (watcher := _watcher_of(module, recorder)):
+        with unintercepted():
+            watcher.end(recorder, output)
     if not recorder.open and recorder.is_block:
         with unintercepted():
             _note_result(recorder, module, (args, kwargs), output)

@@ -17,9 +17,18 @@ Weigh = Callable[[Tensor], Tensor]
 _STABILITY = 0.01  # Of automatic clipping.
 
 
-def clipped_sums(losses: Tensor, parameters: Sequence[Tensor], clipping: str, max_norm: float) -> dict[Tensor, Tensor]:
-    """Return Σₙ clip(gₙ) for each parameter of the models that made the losses `[N]`. Nothing else is changed."""
-    sums = _Sums(_weigher(clipping, max_norm, parameters), clipping == "per_layer", len(losses))
+def clipped_sums(
+    losses: Tensor,
+    parameters: Sequence[Tensor],
+    clipping: str,
+    max_norm: float,
+    look: Callable[[Run], None] = lambda run: None,
+) -> dict[Tensor, Tensor]:
+    """Return Σₙ clip(gₙ) for each parameter of the models that made the losses `[N]`. Nothing else is changed.
+
+    `look` sees the run before it begins, and may refuse it.
+    """
+    sums = _Sums(_weigher(clipping, max_norm, parameters), clipping == "per_layer", len(losses), look)
     if not compute(losses, torch.ones_like(losses), parameters, lambda run: [sums]):
         raise UnsupportedError(
             "The losses depend on no trainable parameter of the engine's model. Compute them with that model."
@@ -78,15 +87,29 @@ def _unless_all_dropped(weigh: Weigh, squared: Tensor) -> Tensor:
     return weights
 
 
+def _unless_several_dropped(weigh: Weigh, squared: Tensor) -> Tensor:
+    """A mask keeps no NaN inside its document."""
+    if torch.atleast_2d(squared).isnan().any(0).sum() > 1:
+        raise UnsupportedError(
+            "Several gradients are not finite, and the samples may share rows, so one may have spoiled the others. "
+            "Remove the cause, or use pieces of one sample."
+        )
+    return weigh(squared)
+
+
 class _Sums(Quantity):
     """Checks the losses, and collects the clipped sum of each parameter."""
 
-    def __init__(self, weigh: Weigh, by_parameter: bool, count: int) -> None:
+    def __init__(self, weigh: Weigh, by_parameter: bool, count: int, look: Callable[[Run], None]) -> None:
         self.savefield, self._weigh, self._by_parameter, self._count = "private gradients", weigh, by_parameter, count
+        self._look = look
         self.found: dict[Tensor, Tensor] = {}
 
     def _request(self, run: Run) -> Reader:
         require_one_loss_each(run, self._count)
         weigh = partial(_unless_all_dropped, self._weigh) if run.plan.slow_uses and run.n > 1 else self._weigh
+        if not all(call.counts_rows for call in run.graph.calls):
+            weigh = partial(_unless_several_dropped, weigh)
+        self._look(run)
         parameters, read = run.parameters, clipped_sum(run, weigh, drops_zeros=True, by_parameter=self._by_parameter)
         return lambda index: self.found.setdefault(parameters[index], read(index))

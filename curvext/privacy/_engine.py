@@ -1,25 +1,28 @@
 """DP-SGD for any model and any `torch.optim` optimizer."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.errors import InputError, UnsupportedError, warn
-from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.sharding import is_sharded
+from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.ranks import Group, gather
+from curvext._engine.base.torch.state import is_tracing
 from curvext._engine.hooks import extend
+from curvext._engine.run.run import Run
 from curvext.privacy._accounting import (
     ACCOUNTANTS,
     History,
     epsilon_spent,
     from_state,
+    is_far_above,
     noise_for,
     steps_in,
     to_state,
@@ -27,12 +30,14 @@ from curvext.privacy._accounting import (
 )
 from curvext.privacy._clipping import CLIPPINGS, clipped_gradient, clipped_sums
 from curvext.privacy._compiled import CompiledPiece
+from curvext.privacy._factors import FactorHistory, factors_of
 from curvext.privacy._loader import sample_rate
 from curvext.privacy._noise import noisy_means
 from curvext.privacy._randomness import fresh_secret, require_generator, stream
 from curvext.privacy._separation import require_no_side_channel
-from curvext.privacy._shards import group_of, local, stored_parameters
+from curvext.privacy._shards import group_around, group_of, local, stored_parameters, unwrapped
 from curvext.privacy._stepping import Gate
+from curvext.privacy._watcher import Watcher
 
 
 class PrivacyEngine:
@@ -43,8 +48,10 @@ class PrivacyEngine:
 
     Args:
         model: It is extended. Make the engine before the first forward pass.
-        optimizer: Of the model's parameters. A later engine for the same optimizer replaces this one.
-        max_norm: The most that one sample adds to the sum, as a norm over all trainable parameters.
+        optimizer: Of the model's parameters. A later engine for the same optimizer replaces this one, and takes over
+            the privacy spent.
+        max_norm: The most that one sample adds to the sum, as a norm over all trainable parameters. It may be changed
+            between steps, as an attribute.
         batch_size: The expected number of samples in a step, over all ranks.
         dataset_size: The number of samples that batches are drawn from, by Poisson sampling.
         noise_multiplier: Give this, or else `epsilon`, `delta` and `steps`. It may be changed between steps, as an
@@ -54,10 +61,10 @@ class PrivacyEngine:
         steps: The number of steps that the budget is for. One more gives a warning.
         clipping: `"flat"` is gₙ · min(1, max_norm / ‖gₙ‖). `"per_layer"` does that to each of the L trainable
             parameters, with max_norm / √L. `"automatic"` is gₙ · max_norm / (‖gₙ‖ + 0.01).
-        generator: Makes the noise repeatable, so its seed must stay secret. By default the operating system seeds
-            each step, whatever `torch.manual_seed` was given.
+        generator: Makes the noise and the model's own draws repeatable, so its seed must stay secret. By default the
+            operating system seeds them, whatever `torch.manual_seed` was given.
         group: The ranks that share each batch. It defaults to those of a `DistributedDataParallel` or sharded model.
-        accountant: From `dp-accounting`: `"rdp"` is quick, and `"pld"` takes seconds but gives a smaller epsilon.
+        accountant: From `dp-accounting`: `"pld"` gives the smaller epsilon, and `"rdp"` is quicker.
     """
 
     def __init__(
@@ -75,7 +82,7 @@ class PrivacyEngine:
         clipping: Literal["flat", "per_layer", "automatic"] = "flat",
         generator: torch.Generator | None = None,
         group: Group = None,
-        accountant: Literal["rdp", "pld"] = "rdp",
+        accountant: Literal["pld", "rdp"] = "pld",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"PrivacyEngine takes the model itself, not a {type(model).__name__}.")
@@ -89,19 +96,31 @@ class PrivacyEngine:
         self._planned = self._last_step = None if steps is None else positive_integer("steps", steps)
         self._history: History = ()
         self._sums: dict[Tensor, Tensor] = {}
+        self._count, self._factors = 0, FactorHistory()
         if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and None in (delta, steps)):
             raise ValueError("Give either noise_multiplier, or else all of epsilon, delta and steps.")
         self.noise_multiplier = self._noise_for_the_rest() if noise_multiplier is None else noise_multiplier
         self._group = group_of(model) if group is None else group
-        self._model = model.module if isinstance(model, DistributedDataParallel) else model
-        self._is_sharded = is_sharded(model)
-        self._gate = Gate.before(optimizer, self._model, self._release)
-        extend(self._model)
+        self._model, self._seeks_group = unwrapped(model), True
+        self._gate, earlier = Gate.before(optimizer, self._model, self._release)
+        self._watcher = Watcher(extend(self._model), stream(fresh_secret(generator), "forward", _rank()))
+        if earlier is not None:
+            self.load_state_dict(earlier.__self__.state_dict())  # type: ignore[attr-defined]
 
     @property
     def max_norm(self) -> float:
         """The most that one sample adds to the sum."""
         return self._max_norm
+
+    @max_norm.setter
+    def max_norm(self, value: float) -> None:
+        value = _number("max_norm", value)
+        if self._sums and value != self._max_norm:
+            raise UnsupportedError(
+                "Pieces of this batch have been clipped already, and the noise must fit them. Set max_norm after the "
+                "step, or after discard()."
+            )
+        self._max_norm = value
 
     @property
     def noise_multiplier(self) -> float:
@@ -119,7 +138,11 @@ class PrivacyEngine:
             losses: `[N]`, one for each sample of the forward pass. None may depend on another sample, not even
                 through a divisor. A sample whose gradient is not finite adds zero.
         """
-        self._add(self._clip(losses))
+        self._add(self._clip(losses), len(losses))
+
+    def discard(self) -> None:
+        """Drop the pieces of the present batch, so that it can be run again from its start. No privacy is spent."""
+        self._sums, self._count = {}, 0
 
     def compile(self, loss_fn: Callable[[Any, Any], Tensor], **options: Any) -> Callable[[Any, Any], Tensor]:
         """Return `backward(inputs, targets)`: `self.backward(loss_fn(model(inputs), targets))` as compiled code.
@@ -173,37 +196,88 @@ class PrivacyEngine:
     def _clip(self, losses: Tensor) -> dict[Tensor, Tensor]:
         _require_vector(losses)
         require_no_side_channel(self._model, len(losses))
-        return clipped_sums(losses, self._trainable(), self._clipping, self._max_norm) if losses.requires_grad else {}
+        graphs = []
+
+        def look(run: Run) -> None:
+            graphs.append(run.graph)
+            if run.n > 1 and not is_tracing():
+                self._factors.require_unchanged(factors_of(run.graph, run.plan), steps_in(self._history))
+
+        if not losses.requires_grad:
+            return {}
+        with _advice_on_memory():
+            sums = clipped_sums(losses, self._trainable(), self._clipping, self._max_norm, look)
+        self._watcher.settle(graphs[0].calls, graphs[0].nodes)
+        return sums
 
     def _backward_one(self, terms: Iterable[Tensor]) -> None:
         """For a caller that knows all the terms to come from one sample. Nothing then needs to be kept apart."""
         require_no_side_channel(self._model, 1)
-        self._add(clipped_gradient(terms, self._trainable(), self._clipping, self._max_norm))
+
+        def settled() -> Iterator[Tensor]:
+            for term in terms:
+                yield term
+                self._watcher.settle(None)
+
+        self._add(clipped_gradient(settled(), self._trainable(), self._clipping, self._max_norm), 1)
 
     def _backward_nothing(self, losses: Tensor) -> None:
         """Take part in the other ranks' backward pass."""
         self._add(self._clip(losses * 0))
 
     @torch.no_grad()
-    def _add(self, sums: dict[Tensor, Tensor]) -> None:
+    def _add(self, sums: dict[Tensor, Tensor], count: int = 0) -> None:
         if self._gate.release != self._release:
             raise UnsupportedError("A later PrivacyEngine has taken over this engine's optimizer. Use that one.")
         for parameter, total in sums.items():
             if (pending := self._sums.setdefault(parameter, total)) is not total:
                 local(pending).add_(local(total))
+        self._count += count
+
+    def _require_likely_count(self) -> None:
+        count = sum(gather(self._count, self._group)) if self.noise_multiplier else 0
+        if is_far_above(count, self._batch_size):
+            raise UnsupportedError(
+                f"This step has far more samples than batch_size={self._batch_size:g}, so epsilon would be too low. "
+                "batch_size is the expected number in a whole step, over all pieces and ranks: give the engine and the "
+                "loader the same. A term on public data belongs in optimizer.register_step_pre_hook, and discard() "
+                "drops this batch."
+            )
 
     def _release(self) -> Mapping[Tensor, Tensor]:
+        if self._group is None and self._seeks_group:  # Frameworks wrap the model after the engine was made.
+            self._group, self._seeks_group = group_of(self._model) or group_around(self._model), False
+        self._require_likely_count()
         taken = steps_in(self._history)
         if self._last_step is not None and taken >= self._last_step:
             self._last_step = None
             warn(f"The privacy budget is used up after {taken} steps, and this step goes beyond it. See epsilon().")
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        source = stream(fresh_secret(self._generator), "noise", rank, taken)
-        sums, self._sums = self._sums, {}
+        source = stream(fresh_secret(self._generator), "noise", _rank(), taken)
+        sums, self._sums, self._count = self._sums, {}, 0
         self._history = with_step(self._history, self._rate, self.noise_multiplier)
         deviation = self.noise_multiplier * self._max_norm
         self._gate.announce_noise(deviation / self._batch_size)
-        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, self._is_sharded)
+        lockstep = ShardedPlacement.of([self._model])
+        shards_on = None if lockstep is None else lockstep.device
+        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, shards_on)
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+@contextmanager
+def _advice_on_memory() -> Iterator[None]:
+    """The advice for an ordinary backward pass would add the earlier pieces twice."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error.__cause__, MemoryError | RuntimeError) or "zero_grad()" not in str(error):
+            raise
+        raise type(error)(
+            f"{error.__cause__}\nMemory ran out, and this piece has added nothing. The earlier ones are kept: give "
+            "this one again in smaller pieces, or call engine.discard() and begin the batch again."
+        ) from error.__cause__
 
 
 def _require_vector(losses: Tensor) -> None:

@@ -15,7 +15,7 @@ from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.errors import warn
 from curvext._engine.base.ranks import Group, gather
 from curvext.privacy._empty import empty_batch
-from curvext.privacy._randomness import fresh_secret, require_generator, stream
+from curvext.privacy._randomness import drawing_from, fresh_secret, require_generator, require_no_seed, stream
 
 
 def sample_rate(batch_size: float, dataset_size: int) -> float:
@@ -44,14 +44,18 @@ class _Collator:
 class _Pieces:
     """One rank's part of one batch. Each piece is loaded when it is reached."""
 
-    def __init__(self, collator: _Collator, parts: list[list[int]]) -> None:
-        self._collator, self._parts = collator, parts
+    def __init__(self, collator: _Collator, parts: list[list[int]], source: np.random.Generator) -> None:
+        self._collator, self._parts, self._source = collator, parts, source
 
     def __len__(self) -> int:
         return len(self._parts)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._collator, self._parts)
+        """The caller's loop runs inside too, so what it draws for a piece is secret as well."""
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        devices = [] if kind is None else [torch.device(kind.type, torch.accelerator.current_device_index())]
+        with drawing_from(self._source, devices):
+            yield from map(self._collator, self._parts)
 
 
 @dataclass(frozen=True)
@@ -72,14 +76,16 @@ class _PoissonLoader:
         return self.steps
 
     def __iter__(self) -> Iterator[_Pieces]:
-        source = stream(gather(fresh_secret(self.generator), self.group)[0], "inclusions")
+        secret = gather(fresh_secret(self.generator), self.group)[0]
+        source = stream(secret, "inclusions")
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         size = len(self.collator.dataset)
-        for _ in range(self.steps):
+        for step in range(self.steps):
             # This is a coin for each sample, in a time that grows with the batch alone.
             batch = np.sort(source.choice(size, source.binomial(size, self.rate), replace=False, shuffle=False))
             count = max(1, math.ceil(np.bincount(batch % ranks, minlength=1).max() / self.piece_size))
-            yield _Pieces(self.collator, _split(batch[batch % ranks == rank].tolist(), count, self.piece_size))
+            parts = _split(batch[batch % ranks == rank].tolist(), count, self.piece_size)
+            yield _Pieces(self.collator, parts, stream(secret, "loading", rank, step))
 
 
 def _split(indices: list[int], count: int, most: int) -> list[list[int]]:
@@ -102,7 +108,8 @@ def poisson_loader(
 
     Each step includes each sample independently, with probability batch_size / len(dataset), as
     `PrivacyEngine.epsilon` assumes. It has at least one piece, and equally many on each rank. A piece may be empty:
-    it then has the structure of the others, with no rows.
+    it then has the structure of the others, with no rows. While a step's pieces are gone through, the global generators
+    of torch, NumPy and Python draw from a secret stream.
 
     Args:
         dataset: Anything with `len` and integer indices. Each rank passes the whole of it.
@@ -120,6 +127,7 @@ def poisson_loader(
             "a map-style Dataset, such as a DataLoader's .dataset."
         )
     require_generator(generator)
+    require_no_seed(collate_fn)
     rate = sample_rate(batch_size, len(dataset))
     piece_size = len(dataset) if piece_size is None else positive_integer("piece_size", piece_size)
     steps = math.ceil(len(dataset) / batch_size) if steps is None else positive_integer("steps", steps)

@@ -22,22 +22,23 @@ def noisy_means(
     batch_size: float,
     source: np.random.Generator,
     group: Group,
-    is_sharded: bool,
+    shards_on: torch.device | None,
 ) -> Mapping[Tensor, Tensor]:
     """Return (sum over the ranks + noise) / batch_size, laid out like each parameter. It uses up `sums`.
 
     The noise of each coordinate is drawn on one rank alone, so the ranks need not agree on a seed. The sums of a
-    sharded model are over all ranks already.
+    sharded model are over all ranks already, and `shards_on` is the device through which those talk.
     """
     generator_on = cache(partial(torch_generator, source))
-    totals, transfers = {}, []
+    totals, transfers, is_sharded = {}, [], shards_on is not None
     for parameter in parameters:
         totals[parameter] = total = _total(parameter, sums.pop(parameter, None))
         if deviation and (is_sharded or group is None or group.rank() == 0):
             own = local(total)
+            own = torch.view_as_real(own) if own.is_complex() else own  # Each part is a coordinate.
             noise = torch.randn(own.shape, generator=generator_on(own.device), dtype=own.dtype, device=own.device)
-            if is_sharded:
-                _share_among_replicas(noise, total, group)
+            if shards_on is not None:
+                _share_among_replicas(noise, total, group, shards_on)
             own.add_(noise, alpha=deviation)
         if group is not None and not is_sharded:
             transfers.append(dist.all_reduce(total, group=group, async_op=True))
@@ -58,9 +59,13 @@ def _total(parameter: Tensor, found: Tensor | None) -> Tensor:
     return found.to(dtype).contiguous()
 
 
-def _share_among_replicas(noise: Tensor, total: Tensor, group: Group) -> None:
-    if not is_distributed(total):
-        dist.broadcast(noise, group=group, group_src=0)
+def _share_among_replicas(noise: Tensor, total: Tensor, group: Group, device: torch.device) -> None:
+    """Offloaded shards lie on the host, and NCCL sends nothing from there."""
+    groups = [] if is_distributed(total) else [group]
     for axis, placement in enumerate(getattr(total, "placements", ())):
         if placement.is_replicate():
-            dist.broadcast(noise, group=total.device_mesh.get_group(axis), group_src=0)  # type: ignore[attr-defined]
+            groups.append(total.device_mesh.get_group(axis))  # type: ignore[attr-defined]
+    for replicas in groups:
+        sent = noise.to(device)
+        dist.broadcast(sent, group=replicas, group_src=0)
+        noise.copy_(sent)

@@ -3,7 +3,7 @@
 from torch import nn
 
 from curvext._engine.base.errors import InputError, UnsupportedError
-from curvext._engine.base.torch.modules import BatchNorm
+from curvext._engine.base.torch.modules import BatchNorm, modules_of
 from curvext._engine.plan.explanation import assumptions
 from curvext._engine.plan.losses import each_loss_reads_one_sample
 from curvext._engine.plan.reading import STATE_THEM
@@ -15,8 +15,8 @@ class MixedLosses(UnsupportedError):
 
 
 def require_no_side_channel(model: nn.Module, n: int) -> None:
-    """Some layers use the batch without a gradient, so that the graph does not show it."""
-    for name, module in model.named_modules():
+    """Name the layers of torch that are known to use the batch without a gradient."""
+    for module in modules_of([model]):
         keeps_statistics = module.training and vars(module).get("track_running_stats")
         if isinstance(module, BatchNorm) and n > 1 and (module.training or module.running_mean is None):
             cause = "is a batch norm that mixes the samples. Use GroupNorm, or eval() with stored statistics"
@@ -26,6 +26,7 @@ def require_no_side_channel(model: nn.Module, n: int) -> None:
             cause = "rescales the rows that the data looks up, without noise. Set its max_norm to None"
         else:
             continue
+        name = next(name for name, part in model.named_modules() if part is module)
         raise UnsupportedError(f"Module '{name}' ({type(module).__name__}) {cause}.")
 
 

@@ -1,5 +1,8 @@
 """Treating the parameters of a plain, a replicated and a sharded model alike."""
 
+import gc
+
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -7,6 +10,7 @@ from curvext._engine.base.placement import ShardedPlacement
 from curvext._engine.base.ranks import Group
 from curvext._engine.base.torch.modules import modules_of, parameters_in
 from curvext._engine.base.torch.sharding import is_distributed
+from curvext._engine.base.torch.wrappers import uncompiled
 
 
 def stored_parameters(model: nn.Module) -> list[Tensor]:
@@ -15,10 +19,25 @@ def stored_parameters(model: nn.Module) -> list[Tensor]:
     return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules_of([model]))]
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    model = uncompiled(model)
+    return uncompiled(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
 def group_of(model: nn.Module) -> Group:
-    if isinstance(model, DistributedDataParallel):
+    if isinstance(model := uncompiled(model), DistributedDataParallel):
         return model.process_group
     return lockstep.group if (lockstep := ShardedPlacement.of([model])) else None
+
+
+def group_around(model: nn.Module) -> Group:
+    """Return the ranks of a wrapper that a framework has made. Nothing leads from a model to it, so this is slow."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    own = set(modules_of([model]))
+    around = (each for each in wrappers if "process_group" in vars(each) and own.intersection(modules_of([each])))
+    return next((each.process_group for each in around), None)
 
 
 def local(tensor: Tensor) -> Tensor:

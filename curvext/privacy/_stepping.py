@@ -48,8 +48,8 @@ class Gate:
         return Gate, (self._optimizer,), {"_model": self._model, "release": self.release}
 
     @classmethod
-    def before(cls, optimizer: Optimizer, model: nn.Module, release: Release) -> "Gate":
-        """An optimizer has one gate, which serves the latest caller."""
+    def before(cls, optimizer: Optimizer, model: nn.Module, release: Release) -> tuple["Gate", Release | None]:
+        """An optimizer has one gate, which serves the latest caller. Return it, and whom it served so far."""
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate's or Lightning's.
@@ -60,8 +60,9 @@ class Gate:
             raise UnsupportedError(f"L-BFGS {_READS_THE_LOSS}")
         _require_own_parameters(optimizer, stored_parameters(model))
         gate = vars(optimizer).get(_GATE) or cls(optimizer)
+        earlier = vars(gate).get("release")
         gate._model, gate.release = model, release
-        return gate
+        return gate, earlier
 
     def announce_noise(self, deviation: float) -> None:
         if isinstance(self._optimizer, CorrectedAdam):
@@ -150,5 +151,6 @@ def _require_no_other_gradient(model: nn.Module, parameters: list[Tensor]) -> No
         name = names[list(suspects)[found.index(True)]]
         raise UnsupportedError(
             f"{name} has a .grad that the engine did not make, and that is not private. Use engine.backward(losses) "
-            "in place of every loss.backward(), and clear other gradients with zero_grad() before the step."
+            "in place of every loss.backward(), and clear other gradients with zero_grad() before the step. For a term "
+            "on public data, call its backward() from optimizer.register_step_pre_hook: it adds to the private .grad."
         )

@@ -8,8 +8,9 @@ import warnings
 import pytest
 import torch
 
+from curvext import UnsupportedError
 from test.privacy.support import private
-from test.support import load_stored, mlp
+from test.support import batch, load_stored, mlp
 
 pytest.importorskip("dp_accounting")
 BUDGET = {"noise_multiplier": None, "epsilon": 2.0, "delta": 1e-5, "steps": 10}
@@ -68,12 +69,13 @@ def test_each_step_counts_with_its_own_settings():
     engine.noise_multiplier = 2.0
     optimizer.step()
     resumed, _ = stepped(2, json.loads(json.dumps(engine.state_dict())), noise_multiplier=3.0, batch_size=10)
-    assert resumed.epsilon(1e-5) == pytest.approx(by_opacus((1.5, 0.05, 3), (2.0, 0.05, 1), (3.0, 0.1, 2)), rel=1e-3)
+    phases = (1.5, 0.05, 3), (2.0, 0.05, 1), (3.0, 0.1, 2)
+    assert resumed.epsilon(1e-5) == pytest.approx(by_opacus(*phases, kind="prv") - 0.01, abs=2e-3)  # Less its margin.
 
 
 def test_the_stored_state_of_version_1():
     """Users have such files: never write it anew."""
-    engine, _ = stepped(1, load_stored("privacy_state_v1.pt"), noise_multiplier=2.0, batch_size=10)
+    engine, _ = stepped(1, load_stored("privacy_state_v1.pt"), noise_multiplier=2.0, batch_size=10, accountant="rdp")
     assert engine.epsilon(1e-5) == pytest.approx(by_opacus((1.1, 0.05, 30), (2.0, 0.1, 13)), rel=1e-3)
 
 
@@ -83,6 +85,42 @@ def test_the_stored_state_of_version_1():
 def test_another_state_is_refused(state, phrase):
     with pytest.raises(ValueError, match=phrase):
         stepped(0, state)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"noise_multiplier": math.nan}, {"steps": math.nan}, {"steps": -9}, {"sample_rate": 0}, {"rate": 1}]
+)
+def test_a_damaged_state_is_refused_and_loses_nothing(damage):
+    engine, _ = stepped(2, noise_multiplier=1.0)
+    state = engine.state_dict()
+    with pytest.raises(ValueError, match="damaged"):
+        engine.load_state_dict(state | {"history": [state["history"][0] | damage]})
+    assert engine.state_dict() == state
+
+
+def test_a_later_engine_counts_on():
+    engine, optimizer = private(model := mlp(), noise_multiplier=1.0)
+    optimizer.step()
+    later, _ = private(model, optimizer, noise_multiplier=1.0, max_norm=3.0)
+    optimizer.step()
+    assert later.state_dict() == stepped(2, noise_multiplier=1.0)[0].state_dict()
+
+
+def test_a_step_far_above_the_batch_size_is_refused_until_it_is_discarded():
+    engine, optimizer = private(model := mlp(), noise_multiplier=1.0, batch_size=2)
+    for _ in range(5):
+        engine.backward(model(batch()[0]).sum(1))
+    with pytest.raises(UnsupportedError, match="far more samples"):
+        optimizer.step()
+    assert engine.epsilon(1e-5) == 0 and all(p.grad is None for p in model.parameters())
+    engine.discard()
+    engine.backward(model(batch()[0]).sum(1))
+    optimizer.step()
+
+
+def test_little_noise_is_counted_by_renyi_divergences():
+    tight, quick = (stepped(3, noise_multiplier=0.05, accountant=kind)[0].epsilon(1e-5) for kind in ("pld", "rdp"))
+    assert tight == quick > 100
 
 
 def test_only_accounting_needs_the_library(monkeypatch):

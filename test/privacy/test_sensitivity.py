@@ -1,6 +1,7 @@
 """The property that the guarantee rests on: a sample moves the sum by at most `max_norm`."""
 
 import zlib
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from curvext import UnsupportedError
+from curvext.privacy import _watcher
 from test import devices
 from test.privacy.support import CLIPPINGS, clipped, private, released
 from test.problems import PROBLEMS, build
@@ -18,11 +20,12 @@ pytestmark = [pytest.mark.no_default_device, pytest.mark.filterwarnings("ignore:
 HOSTILE = [1.0, 0.0, 1e-30, 1e4, 1e18, 1e30, -3e38, torch.inf, -torch.inf, torch.nan]
 
 
-def test_each_problem_gives_its_clipped_sum(trial, request):
+def test_each_problem_gives_its_clipped_sum(trial, request, monkeypatch):
     """The losses are linear in the predictions, with the slopes of the problem's own."""
     reference, problem = trial.reference, trial.problem
     if (name := request.node.callspec.id) == "log_softmax_inside_the_model":
         pytest.skip("Its predictions are not what the model returns.")
+    monkeypatch.setattr(_watcher, "drawing_from", lambda *_: nullcontext())  # The reference has the seed's masks.
     clipping = CLIPPINGS[zlib.crc32(name.encode()) % 3]
     limit = 0.9 * float(reference.gradients.norm(dim=1).mean()) or 1.0
     problem.model.zero_grad()
@@ -30,7 +33,12 @@ def test_each_problem_gives_its_clipped_sum(trial, request):
     with devices.as_default():
         predictions = torch.cat([each.flatten() for each in problem.forward()[0]])
     owners = reference.owns.argmax(0).to(predictions.device)
-    engine.backward(predictions.new_zeros(problem.n).index_add(0, owners, predictions * reference.g.to(predictions)))
+    losses = predictions.new_zeros(problem.n).index_add(0, owners, predictions * reference.g.to(predictions))
+    if name.endswith("count_as_data"):
+        with pytest.raises(UnsupportedError, match="no gradient"):
+            engine.backward(losses)
+        return
+    engine.backward(losses)
     expected = clipped(reference.split(reference.gradients).values(), clipping, limit)
     trial.compare({"sum": released(problem.model, optimizer).cpu()}, {"sum": expected})
 
@@ -40,7 +48,7 @@ def with_removable_samples(name):
     """Return the problem in float32 if a sample is one row of each input and of the output, and else None."""
     problem = build(PROBLEMS[name])
     problem.model.eval()
-    if name.endswith("count_as_data"):  # Batch statistics that no gradient flows through, as the manual warns.
+    if name.endswith("count_as_data"):  # It is refused.
         return None
     if problem.run or problem.batch_dim or problem.owners is not None or problem.n < 3:
         return None

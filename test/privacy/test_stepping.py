@@ -149,3 +149,36 @@ def test_a_copy_of_model_engine_and_optimizer_works_on_its_own(duplicate):
     engine.backward(sample_losses(model(x), y))
     assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))
     assert original[0].weight.grad is None
+
+
+def test_max_norm_may_change_between_steps():
+    engine, optimizer = private(model := mlp())
+    x, y = batch()
+    engine.backward(sample_losses(model(x), y))
+    with pytest.raises(UnsupportedError, match="clipped already"):
+        engine.max_norm = 0.01
+    engine.discard()
+    engine.max_norm = 0.01
+    engine.backward(sample_losses(model(x), y))
+    assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y), max_norm=0.01))
+
+
+def test_a_piece_that_runs_out_of_memory_adds_nothing_and_says_so():
+    def run_out(_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    engine, optimizer = private(model := mlp())
+    x, y = batch()
+    engine.backward(sample_losses(model(x), y))
+    (logits := model(x)).register_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError, match="discard") as error:
+        engine.backward(sample_losses(logits, y))
+    assert "zero_grad" not in str(error.value)
+    assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))
+
+
+def test_the_model_inside_a_compiled_one_can_be_called():
+    model, (x, y) = mlp(), batch()
+    engine, optimizer = private(torch.compile(model, backend="eager"))
+    engine.backward(sample_losses(model(x), y))
+    assert_close(released(model, optimizer), clipped_by_loop(model, sample_losses(model(x), y)))

@@ -89,9 +89,9 @@ def trained_shapes(model):
         if torch.is_grad_enabled():
             seen.append(tuple(next(iter(args or kwargs.values())).shape))
 
-    def adding(engine, sums):
+    def adding(engine, *piece):
         shapes.append(seen[-1])
-        add(engine, sums)
+        add(engine, *piece)
 
     with model.register_forward_pre_hook(watch, with_kwargs=True), patch.object(PrivacyEngine, "_add", adding):
         yield shapes

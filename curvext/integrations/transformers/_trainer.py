@@ -24,7 +24,7 @@ from curvext.integrations.transformers._people import People
 from curvext.integrations.transformers._pieces import Pieces
 from curvext.integrations.transformers._rows import Rows, one_item, require_unpacked
 from curvext.privacy import PrivacyEngine, poisson_loader
-from curvext.privacy._randomness import fresh_secret, stream, torch_generator
+from curvext.privacy._randomness import fresh_secret, require_generator, require_no_seed, stream, torch_generator
 
 _STATE_FILE = "privacy.json"
 _STEPS_TO_LOOK_AGAIN = {8**power for power in range(1, 10)}
@@ -69,7 +69,7 @@ class PrivateTrainer(Trainer):
         epsilon: float | None = None,
         delta: float | None = None,
         clipping: Literal["flat", "per_layer", "automatic"] = "flat",
-        accountant: Literal["rdp", "pld"] = "rdp",
+        accountant: Literal["pld", "rdp"] = "pld",
         generator: torch.Generator | None = None,
         log_loss: bool = False,
         packing: bool | int = False,
@@ -78,6 +78,7 @@ class PrivateTrainer(Trainer):
     ) -> None:
         if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and delta is None):
             raise ValueError("Give either noise_multiplier, or else epsilon and delta.")
+        require_generator(generator)
         self.engine: PrivacyEngine | None = None
         self._privacy: dict[str, Any] = {
             "max_norm": max_norm,
@@ -130,6 +131,7 @@ class PrivateTrainer(Trainer):
         """Each step's last accumulation slot holds its pieces, and the others none. Skipping slots changes nothing."""
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        require_no_seed(self.data_collator)
         self._samples = People(self.train_dataset, self._user_column) if self._user_column else self.train_dataset
         generator = self._generator
         if generator is not None:  # A resumed run must not draw the first batches again.

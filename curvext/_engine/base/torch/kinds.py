@@ -13,6 +13,8 @@ def _named(names: str) -> frozenset[str]:
 
 LEAF = "AccumulateGrad"
 ADD, SUB, MUL, DIV = "AddBackward0", "SubBackward0", "MulBackward0", "DivBackward0"
+MUL_BY_NUMBER, DIV_BY_NUMBER, MEAN = "MulBackward1", "DivBackward1", "MeanBackward1"
+LOGISTIC_LOSS = "BinaryCrossEntropyWithLogitsBackward0"
 POWER, RELU, CAST = "PowBackward0", "ReluBackward0", "ToCopyBackward0"
 MM, ADDMM, BMM, MV = "MmBackward0", "AddmmBackward0", "BmmBackward0", "MvBackward0"
 DOT, VIEW_AS_REAL = "DotBackward0", "ViewAsRealBackward0"

@@ -1,12 +1,21 @@
 """The mark that `extend` leaves on each module."""
 
 import weakref
+from typing import Any, Protocol
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 MARK = "_curvext"
 _models: weakref.WeakSet["Extended"] = weakref.WeakSet()  # Lets a part that is called alone find its whole.
+
+
+class CallWatcher(Protocol):
+    """Hears of each call of a module that no other encloses, with the recorder."""
+
+    def begin(self, recorder: Any, module: nn.Module, args: tuple, kwargs: dict) -> None: ...
+
+    def end(self, recorder: Any, output: Any) -> None: ...
 
 
 class Extended:
@@ -25,6 +34,7 @@ class Extended:
         self.batch_dim, self.handles = batch_dim, handles
         self.is_quiet: dict[bool, bool] = {}
         self.was_disabled, self.caller = False, 0
+        self.watcher: weakref.ref[CallWatcher] | None = None
         if model is not None:
             _models.add(self)
 
@@ -47,7 +57,7 @@ def whole_model(root: nn.Module) -> nn.Module:
     return next((model for model in models if any(part is root for part in model.modules())), root)
 
 
-def watch_always(model: nn.Module) -> None:
+def watch_always(model: nn.Module, watcher: CallWatcher) -> None:
     """Keep the recorder from ever resting in an extended model."""
     for mark in filter(None, (vars(part).get(MARK) for part in model.modules())):
-        mark.is_quiet = {True: False, False: False}
+        mark.is_quiet, mark.watcher = {True: False, False: False}, weakref.ref(watcher)

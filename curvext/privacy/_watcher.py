@@ -1,0 +1,204 @@
+"""Watching each forward pass of a private model: it draws from the secret stream, and anything new in it is tried."""
+
+import weakref
+from collections import deque
+from collections.abc import Collection
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.torch.nodes import Node, sequence_number
+from curvext._engine.base.torch.sharding import is_sharded
+from curvext._engine.base.torch.state import is_tracing
+from curvext._engine.samples.owners import along, everything
+from curvext._engine.samples.record.inputs import tensors_in
+from curvext._engine.samples.record.marks import watch_always
+from curvext._engine.samples.record.notes import Call
+from curvext._engine.samples.record.recorder import Recorder
+from curvext._engine.samples.tape import Confidence, Input, Trace
+from curvext.privacy._experiment import Experiment, Holder, WritesData, without_zero_layers
+from curvext.privacy._randomness import drawing_from
+from curvext.privacy._rerun import Rerun
+from curvext.privacy._snapshot import Snapshot, Table, stamps, tables_of
+
+_PASSES_TO_LOOK_AGAIN = {16**power for power in range(1, 10)}  # Weights change, and with them what can be seen.
+_MOST_ATTEMPTS = 4  # At an experiment that shows nothing.
+
+
+@dataclass
+class _Tried:
+    """What the experiments on one module have covered.
+
+    Attributes:
+        work: The pairs of consecutive functions that made a value without a gradient, and the places that were written.
+        size: The most entries of the inputs.
+    """
+
+    work: set = field(default_factory=set)
+    size: int = 0
+    attempts: int = 0
+
+
+@dataclass(eq=False)
+class _WatchedCall:
+    """A call of a module that no other encloses.
+
+    Attributes:
+        before: The model as it was, if an experiment was known to be due.
+        outputs: For each, the sequence number of its node, or None if it has no graph and a row for each sample.
+    """
+
+    rerun: Rerun
+    call: weakref.ref[Call]
+    traces: list[tuple[Tensor, Trace | None]]
+    first_function: int
+    tables: list[Table]
+    stamps: list[tuple[int, int]]
+    before: Snapshot | None
+    exits: ExitStack = field(default_factory=ExitStack)
+    n: int = 0
+    work: set = field(default_factory=set)
+    has_written: bool = False
+    outputs: dict[int, int | None] = field(default_factory=dict)
+
+    @property
+    def key(self) -> tuple:
+        return id(self.rerun.module), self.rerun.module.training, self.n > 1
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() for tensor, _ in self.traces)
+
+
+class Watcher:
+    """The model's marks refer to it weakly, so it ends with its engine."""
+
+    def __init__(self, model: nn.Module, source: np.random.Generator) -> None:
+        self._model, self._source = model, source
+        self._tried: dict[tuple, _Tried] = {}
+        self._running: dict[Recorder, _WatchedCall] = {}
+        self._waiting: deque[_WatchedCall] = deque(maxlen=8)
+        self._passes = 0
+        self._is_sharded: bool | None = None
+        if "_modules" in vars(model):  # While a copy is being made, the model may still be empty.
+            watch_always(model, self)
+
+    def __reduce__(self) -> tuple:
+        return Watcher, (self._model, self._source)
+
+    def begin(self, recorder: Recorder, module: nn.Module, args: tuple, kwargs: dict) -> None:
+        if is_tracing() or not torch.is_grad_enabled():
+            return
+        if self._is_sharded is None:
+            self._is_sharded = is_sharded(self._model)
+        call, given = recorder.call, tensors_in((args, kwargs))
+        traces = [(t, found.trace if (found := recorder.tracker.traced.get(id(t))) else None) for t in given]
+        tables = tables_of(self._model, not self._is_sharded)
+        devices = {t.device for t in given} | {t.device for table in tables for t in table.values() if t is not None}
+        casts = {d.type: torch.get_autocast_dtype(d.type) for d in devices if _is_casting(d)}
+        is_due = (id(module), module.training, (call.n or 0) > 1) not in self._tried
+        watched = self._running[recorder] = _WatchedCall(
+            Rerun(module, args, kwargs, devices, casts),
+            weakref.ref(call),
+            traces,
+            len(call.off_graph),
+            tables,
+            stamps(tables),
+            self._snapshot() if is_due and not any(map(is_lazy, self._model.parameters())) else None,
+        )
+        watched.exits.enter_context(drawing_from(self._source, devices))
+
+    def end(self, recorder: Recorder, output: Any) -> None:
+        if (watched := self._running.pop(recorder, None)) is None:
+            return
+        watched.exits.close()
+        call, after = recorder.call, stamps(watched.tables)
+        watched.n, watched.has_written = call.n or 0, after != watched.stamps
+        watched.work = set(pairwise([None, *call.off_graph[watched.first_function :]]))
+        if watched.has_written:
+            watched.work |= {place for place, (old, new) in enumerate(zip(watched.stamps, after)) if old != new}
+        if output is None or not watched.n or self._is_covered(watched):
+            return
+        given = {id(tensor) for tensor, _ in watched.traces}
+        stated = [(entry.tensor(), entry.trace) for entry in recorder.tracker.traced.values()]
+        watched.traces += [(t, s) for t, s in stated if t is not None and id(t) not in given and isinstance(s, Input)]
+        for place, tensor in enumerate(tensors_in(output)):
+            if tensor.grad_fn is not None:
+                watched.outputs[place] = sequence_number(tensor.grad_fn)
+            elif tensor.is_floating_point() and not tensor.is_nested and tensor.shape[:1] == (watched.n,):
+                watched.outputs[place] = None
+        self._waiting.append(watched)
+
+    def settle(self, calls: Collection[Call] | None, nodes: Collection[Node] = ()) -> None:
+        """Make the experiments that are due after a backward pass through these calls. None stands for one sample's."""
+        if is_tracing():
+            return
+        lockstep = ShardedPlacement.of([self._model]) if self._is_sharded else None
+        with lockstep.together() if lockstep else nullcontext():
+            for watched in list(self._waiting):
+                call = watched.call()
+                if calls is None or call is None or call in calls:
+                    self._waiting.remove(watched)
+                    if (call is not None or watched.has_written) and not self._is_covered(watched):
+                        self._try(watched, call, nodes if calls else None)
+        self._passes += 1
+        if self._passes in _PASSES_TO_LOOK_AGAIN:
+            self._tried.clear()
+            watch_always(self._model, self)  # It may have new layers.
+
+    def _is_covered(self, watched: _WatchedCall) -> bool:
+        tried = self._tried.get(watched.key)
+        return tried is not None and watched.work <= tried.work and watched.size <= 2 * tried.size
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._model, not self._is_sharded)
+
+    def _try(self, watched: _WatchedCall, call: Call | None, nodes: Collection[Node] | None) -> None:
+        """Without `nodes`, the call's rows are not known to be samples, and only what it leaves behind counts."""
+        numbers = {None, *map(sequence_number, nodes or ())}
+        read = [place for place, number in watched.outputs.items() if nodes is None or number in numbers]
+        n, holders = (
+            (1, _one_sample(watched)) if call is None or nodes is None else (watched.n, _holders(watched, call))
+        )
+        last = self._snapshot()
+        try:
+            (watched.before or last).restore()
+            with without_zero_layers([] if self._is_sharded else list(self._model.parameters())):
+                has_shown = Experiment(watched.rerun, holders, n, self._snapshot(), read).run()
+        except WritesData:
+            last = watched.before or last
+            raise
+        finally:
+            last.restore()
+        tried = self._tried.setdefault((*watched.key[:2], n > 1), _Tried())
+        tried.attempts += not has_shown
+        if has_shown or tried.attempts >= _MOST_ATTEMPTS:
+            tried.work |= watched.work
+            tried.size = max(tried.size, watched.size)
+
+
+def _is_casting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _one_sample(watched: _WatchedCall) -> list[Holder]:
+    tensors = [tensor for tensor, _ in watched.traces]
+    return [Holder(t, everything(t.ndim), True) for t in tensors if t is tensors[0] or t.is_floating_point()]
+
+
+def _holders(watched: _WatchedCall, call: Call) -> list[Holder]:
+    found = []
+    for tensor, trace in watched.traces:
+        if trace is not None and not trace.is_detached:
+            if layout := trace.read(lambda edge: None):
+                found.append(Holder(tensor, layout.owners, layout.rank == Confidence.DEFINING))
+        elif call.counts_rows and tensor.shape[:1] == (watched.n,) and not isinstance(tensor, nn.Parameter):
+            found.append(Holder(tensor, along(tensor.ndim, 0, watched.n), not found))  # An earlier part made it.
+    return found
