@@ -1,6 +1,6 @@
 """Seeing whether a sample reaches another, or the model's state, by a way that carries no gradient.
 
-The call is made again with half of the samples changed, and then with the other half. An output that moves both times
+The call is made again with some of the samples changed, and then with the others. An output that moves both times
 depends on several samples. That needs no knowledge of the operations, so a router's sort and count pass, and its
 capacity does not.
 """
@@ -67,8 +67,8 @@ class Experiment:
             return self._first_outcome(np.ones(self._n, bool), is_huge=True) is not None
         self._require_same_without_first()
         numbers = np.arange(self._n)
-        halves, alternate = numbers < self._n // 2, numbers % 2 == 0
-        return any([self._require_apart(halves, is_huge=True), self._require_apart(alternate, is_huge=False)])
+        all_but_last, alternate = numbers < self._n - 1, numbers % 2 == 0
+        return any([self._require_apart(all_but_last, is_huge=True), self._require_apart(alternate, is_huge=False)])
 
     def _outcome(self, changes: Changes) -> RerunOutput | None:
         self._start.restore()
@@ -197,13 +197,15 @@ def _changed(holders: Sequence[Holder], n: int, chosen: np.ndarray, is_huge: boo
 
 
 def _disturbed(tensor: Tensor, owners: Owners, chosen: np.ndarray, is_huge: bool, has_rows: bool) -> Tensor:
+    """A huge change also makes all of a sample's tokens alike, so that they crowd one expert."""
     ids = owners.ids
     mask = np.append(chosen, False)[ids]
     if tensor.is_floating_point() or tensor.is_complex():
         factors = noise(tensor.shape, tensor.dtype, tensor.device)
-        new = (tensor + factors) * _HUGE if is_huge else tensor * factors / 2
-    else:  # The least value is a valid index everywhere, and sends all tokens to one expert.
-        new = tensor.min()
+        alike = tensor[:, :1] if owners.axes == (0,) and tensor.ndim > 2 else tensor
+        new = (alike + factors / 8) * _HUGE if is_huge else tensor * factors / 2
+    else:  # The least value is a valid index in any column.
+        new = tensor.amin(1, keepdim=True) if owners.axes == (0,) and tensor.ndim > 1 else tensor.min()
         for axis in () if has_rows else owners.axes[-1:]:  # The ends of a packed document may be what delimits it.
             inner = (np.roll(ids, 1, axis) == ids) & (np.roll(ids, -1, axis) == ids)
             mask = mask & inner if inner.any() else mask

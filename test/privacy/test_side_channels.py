@@ -231,7 +231,7 @@ def test_other_factors_are_accepted(name):
 
 def test_a_nan_that_crosses_a_packed_row_is_refused():
     def attend(m, x, mask):
-        return F.scaled_dot_product_attention(x, x, m.layer(x), attn_mask=mask)
+        return F.scaled_dot_product_attention(*[m.layer(x)] * 3, attn_mask=mask)
 
     engine, _ = private(model := Net(attend, layer=nn.Linear(C, C)))
     x, owners = torch.randn(1, N, C), torch.tensor([[0, 0, 1, 1, 2, 2]])
