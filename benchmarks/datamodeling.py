@@ -4,10 +4,12 @@
 
 Networks are trained from scratch on random halves of the training set. For each query, the sum of its scores over a
 half predicts how well that half's networks do on it. The figure is the rank correlation of prediction and outcome over
-the halves, averaged over the queries. Each damping is chosen on other queries than those that are reported.
+the halves, averaged over the queries. A damping that is given as a number was chosen on other queries than those that
+are reported. Where only each query's best samples have a score, the others count as zero.
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable
 
 import torch
@@ -17,12 +19,10 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from curvext import accumulate
-from curvext.extensions import ProjectedGrad
-from curvext.influence import scores
+from curvext.influence import Index, scores
 from curvext.kronecker import ekfac
 
-TRAINING, STEPS, DIM = 1200, 200, 256
+TRAINING, STEPS, DIM, BEST = 1200, 200, 256, 50
 DAMPINGS = [10.0**exponent for exponent in range(-5, 1)]  # On the mean over the training set.
 
 
@@ -48,11 +48,6 @@ def correlations(predicted: Tensor, outcomes: Tensor) -> Tensor:
     return torch.tensor([spearmanr(*pair).statistic for pair in zip(predicted, outcomes)])
 
 
-def projections(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    found = accumulate(model, nn.CrossEntropyLoss(reduction="sum"), [(x, y)], ProjectedGrad(DIM))
-    return torch.cat(list(found["grad_projected"].values()), 1).double()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.datamodeling", description=__doc__.partition("\n")[0])
     parser.add_argument("--halves", type=int, default=100, help="default: %(default)s")
@@ -71,7 +66,7 @@ def main() -> None:
         1,
     )
 
-    def report(label: str, score: Callable[[float], Tensor], dampings: list[float]) -> None:
+    def report(label: str, score: Callable[[float], Tensor], dampings: list) -> None:
         found = {each: correlations(score(each).float() @ halves.T.float(), outcomes) for each in dampings}
         best = max(found, key=lambda damping: found[damping][::2].mean())
         held_out = found[best][1::2]
@@ -80,19 +75,33 @@ def main() -> None:
     def through(curvature: dict | None) -> Callable[[float], Tensor]:
         return lambda damping: scores(model, F.cross_entropy, [train], [queries], curvature=curvature, damping=damping)
 
-    kept, asked = projections(model, *train), projections(model, *queries)
-    fisher, identity = kept.T @ kept / TRAINING, torch.eye(kept.shape[1])
-    print(f"{len(queries[1]) // 2} queries, {options.halves} halves, {kept.shape[1]} projected numbers\n")
+    def searched(k: int, **options: object) -> Callable[[float], Tensor]:
+        def score(damping: float) -> Tensor:
+            values, ids = index.search([queries], k, damping=damping, **options)
+            return torch.zeros(len(ids), TRAINING).scatter(1, ids, values)
+
+        return score
+
+    def best_of(score: Callable[[float], Tensor]) -> Callable[[float], Tensor]:
+        return lambda damping: (found := score(damping)) * (found >= found.topk(BEST).values[:, -1:])
+
+    joined = ekfac(model, F.cross_entropy, [train], join_bias=True)
+    rerank = {"rerank": joined, "fetch": lambda ids: [(train[0][ids], train[1][ids])]}
+    print(f"{len(queries[1]) // 2} queries, {options.halves} halves\n")
     print("| Scores | Damping | Linear datamodeling score |\n|---|--:|--:|")
     report("inner products", through(None), [0])
-    report("inner products of projections", lambda _: asked @ kept.T, [0])
-    report(
-        "projections, through the inverse of their Fisher",
-        lambda d: asked @ (fisher + d * identity).inverse() @ kept.T,
-        DAMPINGS,
-    )
     report("EKFAC", through(ekfac(model, F.cross_entropy, [train])), DAMPINGS)
-    report("EKFAC, biases joined", through(ekfac(model, F.cross_entropy, [train], join_bias=True)), DAMPINGS)
+    report("EKFAC, biases joined", through(joined), DAMPINGS)
+    report("the same", through(joined), ["auto"])
+    report(f"the same, the best {BEST} only", best_of(through(joined)), ["auto"])
+    with tempfile.TemporaryDirectory() as folder:
+        index = Index.create(folder, model, F.cross_entropy, DIM)
+        index.add([train])
+        report("index, `curvature=False`", searched(TRAINING, curvature=False), [0])
+        report("index", searched(TRAINING), DAMPINGS)
+        report("the same", searched(TRAINING), ["auto"])
+        report(f"the same, the best {BEST} only", searched(BEST), ["auto"])
+        report(f"index, the best {BEST} of {5 * BEST} reranked", searched(BEST, **rerank), ["auto"])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,30 @@
 """Batches whose order matters: a sample's place is all that ties it to its scores."""
 
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
 from curvext._engine.base.errors import warn
 from curvext._engine.base.ranks import Group, gather
-from curvext._engine.base.torch.tensors import tree_leaves
+from curvext._engine.drivers.datasets.passes import Data
+from curvext._engine.drivers.datasets.weights import LossReduction
+from curvext.influence._checksums import checksum, leaves_of
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+read = partial(Data, takes_shards=True, weighs_alone=True)  # Each batch's weight turns its mean into a sum.
+
+
+def for_queries(
+    loss_fn: LossFunction, reduction: LossReduction, query_loss_fn: LossFunction | None, query_reduction: LossReduction
+) -> tuple[LossFunction, LossReduction]:
+    """What was stated of the training loss says nothing of another function."""
+    if query_loss_fn is None:
+        return loss_fn, query_reduction or reduction
+    return query_loss_fn, query_reduction
 
 
 class Batches:
@@ -18,8 +32,8 @@ class Batches:
 
     def __init__(self, items: Iterable[Any], name: str) -> None:
         self._items, self._name = [items] if isinstance(items, Mapping) else items, name
-        self.is_checked, self.checksum = False, 0
-        self._first_checksum: int | None = None
+        self.is_checked, self.checksum = False, ""
+        self._first_checksum: str | None = None
         if isinstance(getattr(items, "sampler", None), RandomSampler):
             warn(f"`{name}` shuffles, so you cannot tell which score is which sample's. Pass shuffle=False.")
 
@@ -27,11 +41,10 @@ class Batches:
         return len(self._items)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        self.checksum = 0
+        self.checksum = ""
         for item in self._items:
-            for tensor in _tensors(item) if self.is_checked else ():
-                content = tensor.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
-                self.checksum = zlib.crc32(content.view(torch.uint8).numpy(), self.checksum)  # type: ignore[arg-type]
+            if self.is_checked:
+                self.checksum = checksum((leaf for leaf in leaves_of(item) if isinstance(leaf, Tensor)), self.checksum)
             yield item
 
     def require_same_as_before(self, group: Group) -> None:
@@ -45,11 +58,3 @@ class Batches:
     def require_same_on_all_ranks(self, group: Group) -> None:
         if len(set(gather(self.checksum, group))) > 1:
             raise ValueError(f"The ranks have different `{self._name}`. Give all of them to each, and shard `train`.")
-
-
-def _tensors(item: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(item, is_leaf=lambda node: isinstance(node, Mapping)):
-        if isinstance(leaf, Mapping):  # A tokenizer's is no dict, and the order of keys means nothing.
-            yield from _tensors([leaf[key] for key in sorted(leaf, key=str)])
-        elif isinstance(leaf, Tensor):
-            yield leaf

@@ -67,7 +67,7 @@ class SelfProducts(_Rows):
 
     def __init__(self, inverse: Inverse, group: Group) -> None:
         super().__init__(Quantity(), inverse.parameters, (), group)
-        self._scopes, self._factor = inverse.scopes, 1 / (1 + inverse.damping) if inverse.is_identity else 1
+        self._scopes, self._factor = inverse.scopes, inverse.of_identity if inverse.is_identity else 1
         self._weights = {id(s.weight): inverse.eigenvalues(s).reciprocal_() for s in inverse.scopes if s.block}
 
     def _adder(self, run: Run, weight: float, rows: Tensor) -> Adder:

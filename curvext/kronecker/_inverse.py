@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,18 @@ from torch import Tensor, nn
 from curvext._engine.forms.kernels.memory import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
 from curvext.kronecker._scope import Scope, fits_both, partners
+
+Damping = float | Literal["auto"]
+_AUTO_DAMPING = 0.1  # Of a block's mean eigenvalue.
+
+
+def checked_damping(damping: Damping) -> Damping:
+    if not isinstance(damping, str):
+        require_damping(damping)
+        return float(damping)
+    if damping != "auto":
+        raise ValueError(f"damping must be a number or 'auto', not {damping!r}.")
+    return damping
 
 
 class Inverse:
@@ -25,13 +37,13 @@ class Inverse:
         model: nn.Module,
         parameters: Mapping[str, Tensor],
         curvature: Mapping[str, Any] | None,
-        damping: float,
+        damping: Damping,
         device: torch.device | None = None,
         argument: str = "curvature",
     ) -> None:
-        require_damping(damping)
         self._device, self._argument = device, argument
-        self.parameters, self.damping, self.is_identity = parameters, float(damping), curvature is None
+        self.parameters, self.damping, self.is_identity = parameters, checked_damping(damping), curvature is None
+        self.of_identity = 1 / (1 + (_AUTO_DAMPING if self.damping == "auto" else self.damping))
         if curvature is None:
             self.scopes = [Scope(name, None, parameter) for name, parameter in parameters.items()]
             return
@@ -85,7 +97,11 @@ class Inverse:
     def eigenvalues(self, scope: Scope) -> Tensor:
         """Return those of K + damping·I, flat."""
         assert scope.block is not None
-        return scope.block._invertible(self.damping)
+        if self.damping != "auto":
+            return scope.block._invertible(self.damping)
+        values = scope.block.eigenvalues.flatten()
+        # A block of zeros has no scale, as for a parameter that the data never reached. It is left out.
+        return torch.where(values.any(), values + _AUTO_DAMPING * values.mean(), torch.inf)
 
     def solve(self, stacks: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Multiply Q vectors, given as `[Q, *p]` or flat for each parameter. There must be blocks."""
@@ -94,14 +110,14 @@ class Inverse:
             assert scope.block is not None
             parts = [stacks[parameter].to(self.device_of(parameter)) for parameter in scope.parameters]
             joined = parts[0] if scope.bias is None else _with_bias(scope, *parts)
-            found = scope.block.solve(joined, self.damping, stacked=True)
+            found = self.solve_rotated(scope, scope.block.to_eigenbasis(joined).contiguous().clone(), 1.0)
             solved.update(zip(scope.parameters, scope.split(found)))
         return solved
 
     def solve_rotated(self, scope: Scope, rotated: Tensor, factor: float) -> Tensor:
         """Turn a stack of Qᵀg into factor · (K + damping·I)⁻¹g, in place."""
         if scope.block is None:
-            return rotated.mul_(factor / (1 + self.damping))
+            return rotated.mul_(factor * self.of_identity)
         rows, scales = rotated.view(len(rotated), prod(scope.shape)), factor / self.eigenvalues(scope)
         for span in spans(len(rows), chunk_size(rows.device) // rows.shape[1]):
             rows[span] = scope.block._from_eigenbasis(rows[span] * scales)

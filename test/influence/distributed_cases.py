@@ -1,5 +1,8 @@
-"""Scores over two ranks, against those of a single process. test/datasets/distributed_cases.py runs these."""
+"""Scores over two ranks, against those of a single process. test/engine/drivers/distributed_cases.py runs these."""
 
+import copy
+import shutil
+import tempfile
 from functools import partial
 
 import pytest
@@ -7,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from curvext.influence import scores, self_scores
+from curvext.influence import Index, scores, self_scores
 from curvext.kronecker import ekfac
 from test.engine.drivers.problems import cut
 from test.engine.drivers.sharded_cases import averaged, setting, sharded
@@ -29,6 +32,24 @@ def equal_those_of_one_process(wrap, border):
     assert_close(both(wrap(plain), own, dist.group.WORLD), expected)
 
 
+def ranks_write_one_index(wrap, border):
+    plain, x, y = setting()
+    batches, queries, folder = cut(x, y, 3)[:3], [(x[:3], y[:3])], [None if dist.get_rank() else tempfile.mkdtemp()]
+    dist.broadcast_object_list(folder)
+    alone = Index.create(f"{folder[0]}/{dist.get_rank()}", plain, averaged, 4)
+    alone.add(batches)
+    expected = alone.search(queries, 5)
+    model = wrap(copy.deepcopy(plain))
+    index = Index.create(folder[0], model, averaged, 4, group=dist.group.WORLD)
+    assert index.add(batches[border:] if dist.get_rank() else batches[:border]) == range(len(alone))
+    assert_close(index.search(queries, 5), expected)
+    assert_close(Index.open(folder[0], plain, averaged).search(queries, 5), expected)
+    with pytest.raises(FileExistsError):
+        Index.create(folder[0], model, averaged, 4, group=dist.group.WORLD)
+    if not dist.get_rank():
+        shutil.rmtree(folder[0])
+
+
 def unlike_queries_are_refused():
     model, x, y = setting()
     with pytest.raises(ValueError, match="different `queries`"):
@@ -38,5 +59,7 @@ def unlike_queries_are_refused():
 CASES = {
     "influence, DDP, an empty shard": partial(equal_those_of_one_process, DistributedDataParallel, 0),
     "influence, fully_shard": partial(equal_those_of_one_process, sharded, 1),
+    "index, DDP, an empty shard": partial(ranks_write_one_index, DistributedDataParallel, 0),
+    "index, fully_shard": partial(ranks_write_one_index, sharded, 1),
     "influence, unlike queries": unlike_queries_are_refused,
 }

@@ -136,6 +136,26 @@ def test_factors_and_diagonals_serve_as_curvature():
         assert_close(self_scores(model, loss_fn, cut(x, y), curvature=blocks, damping=0.1), expected.diagonal())
 
 
+def test_automatic_damping_is_a_tenth_of_each_blocks_mean_eigenvalue(case):
+    model, loss_fn, x, y, _ = case
+    blocks, rows = ekfac(model, loss_fn, cut(x, y)), rows_of(model, loss_fn, x, y)
+    blocks["2.bias"], counted = [torch.zeros(3)], [name for name in rows if name != "2.bias"]
+    expected = sum(products(rows, {name: rows[name]}, blocks, 0.1 * blocks[name].diagonal().mean()) for name in counted)
+    assert_close(scores(model, loss_fn, cut(x, y), [(x, y)], curvature=blocks, damping="auto"), expected)
+    assert_close(self_scores(model, loss_fn, cut(x, y), curvature=blocks, damping="auto"), expected.diagonal())
+
+
+def test_queries_may_have_a_function_of_their_own(case):
+    model, loss_fn, x, y, _ = case
+
+    def margin(out, _):
+        return (out[:, 0] - out[:, 1]).mean()
+
+    asked = gradients(model, lambda row: margin(model(row[None]), None), x)
+    found = scores(model, summed(loss_fn), cut(x, y), [(x, y)], query_loss_fn=margin, reduction="sum")
+    assert_close(found, products(asked, rows_of(model, loss_fn, x, y)))
+
+
 def test_only_the_scores_grow_with_the_training_set(case):
     model, loss_fn, x, y, _ = case
     counts = []
@@ -163,6 +183,8 @@ def test_refusals(case):
         (TypeError, "'2.bias'.*A diagonal d", {"curvature": blocks | {"2.bias": torch.ones(3)}}),
         (TypeError, "must map parameter names", {"curvature": list(blocks.values())}),
         (ValueError, "damping", {"damping": -1}),
+        (ValueError, "a number or 'auto'", {"damping": "relative"}),
+        (ValueError, "needs token ids", {"per_token": True}),
         (ValueError, "max_queries", {"max_queries": 0}),
         (ValueError, "no parameter of the model", {"params": [x]}),
     ]:

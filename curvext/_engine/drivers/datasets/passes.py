@@ -42,6 +42,10 @@ class _Shard:
     error: Exception | None = None
 
 
+class EmptyData(ValueError):
+    """No batch of a pass had any weight."""
+
+
 class _NothingCounts(Exception):
     """Ends the work on a batch whose loss is 0/0."""
 
@@ -108,7 +112,7 @@ class Data:
             self._weigher.adopt(formula)
 
         if not (weight := sum(each.weight for each in shards)):
-            raise ValueError(
+            raise EmptyData(
                 "`data` has no sample that counts: it is empty, all its labels are ignored, or it is an iterator that"
                 " was used up. Pass a list of batches or a DataLoader."
             )
