@@ -17,7 +17,7 @@ from curvext._engine.curvature.sources import GRADIENT, ExactRoot, OneHotColumns
 from curvext._engine.drivers.datasets.merging import Merger, Parameters
 from curvext._engine.drivers.datasets.states import States
 from curvext._engine.forms.convolution import Convolution
-from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
+from curvext._engine.forms.kernels.memory import chunk_size
 from curvext._engine.forms.reductions.custom import Block, Custom, Outers, called, joined
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.results import SAVEFIELDS
@@ -52,6 +52,7 @@ class Extension(Quantity):
     per_sample = False
     degree: float | None = None
     is_linear = False
+    _takes_half = False  # Whether `reduce_outers` takes factors in half precision.
     _unmergeable = ""  # Why its batches cannot be merged, if so.
 
     def reduce(self, block: Block) -> Any:
@@ -116,12 +117,14 @@ class Extension(Quantity):
         return self.source in ("gradient", "jacobian")
 
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Any:
-        if type(self).reduce_outers is Extension.reduce_outers or form.geometry.groups > 1 or form.inputs_first:
+        if type(self).reduce_outers is Extension.reduce_outers or not form.is_plain:
             return None
         states = []
-        for samples in spans(form.n, 4 * chunk_size(form.device) // (form.positions * form.size // form.shape[0] or 1)):
-            maps, patches = form.operands(slice(None), samples, Scratch())
-            outers = Outers(maps[:, :, 0].mT, patches[0, :, 0], False, parameter, name)
+        for _, part in form.as_outers(
+            4 * chunk_size(form.device) // (form.positions * form.size // form.shape[0] or 1)
+        ):
+            part = part if self._takes_half else part.widened()
+            outers = Outers(part.outputs, part.inputs, False, parameter, name)
             if (state := called(self, "reduce_outers", name, outers)) is None:
                 return None
             states.append(state)

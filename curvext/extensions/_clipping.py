@@ -11,6 +11,7 @@ from torch import Tensor
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group
+from curvext._engine.base.torch.state import is_tracing
 from curvext._engine.curvature.sources import GRADIENT, SweptGradient
 from curvext._engine.drivers.datasets.merging import Merger, Parameters
 from curvext._engine.drivers.datasets.sums import Sum
@@ -44,13 +45,16 @@ def clipped_sum(
     measured = cache(partial(squares_of, run.need(GRADIENT if is_held else SweptGradient(), Norms)))
     weights = cache(lambda: weigh(measured()))
 
+    # Masking all gradients takes longer than asking whether any needs it.
+    drops = cache(lambda: drops_zeros and (is_tracing() or not weights().all()))
+
     def weights_of(index: int) -> Tensor:
         return weights()[index] if by_parameter else weights()
 
     if is_held:
         kept = run.need(GRADIENT, HeldGradients)
-        return lambda index: kept(index).weighted_total(weights(), drops_zeros)
-    totals = run.need(GRADIENT, WeightedTotal, weights_of, drops_zeros)
+        return lambda index: kept(index).weighted_total(weights(), drops())
+    totals = run.need(GRADIENT, WeightedTotal, weights_of, drops)
     if run.graph.lockstep:  # Both are sweeps, which no hook can change.
         return totals
     norms = run.need(GRADIENT, Norms)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from curvext._engine.base.errors import InputError
 from curvext._engine.base.ranks import whole
+from curvext._engine.base.torch.tensors import wide
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.matmul import matmul
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
@@ -71,9 +72,9 @@ class DirectionalGrad(Extension):
     def reduce(self, block: Block) -> Tensor:
         gradients = block.values[0]
         if (directions := self._of(block.parameter, gradients)) is None:
-            return gradients.new_zeros(len(gradients), self._count)
+            return gradients.real.new_zeros(len(gradients), self._count)
         size = block.parameter.numel()
-        return gradients.reshape(len(gradients), size) @ directions.reshape(self._count, size).T
+        return (gradients.reshape(len(gradients), size) @ directions.reshape(self._count, size).mH).real
 
     def reduce_outers(self, outers: Outers) -> Tensor | None:
         cotangents, (n, positions) = outers.cotangents[0], outers.inputs.shape[:2]
@@ -95,7 +96,7 @@ class DirectionalGrad(Extension):
 
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Tensor | None:
         if id(parameter) not in self._by_parameter:
-            return form.maps.new_zeros(form.n, self._count)
+            return form.maps.new_zeros(form.n, self._count, dtype=wide(form.maps.dtype))
         if self._count < 4 or not form.n:
             return None
         # Blocks might come one sample at a time, and each would read all directions from memory.

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.cache import Cache
+from curvext._engine.base.torch.tensors import as_real, wide
 from curvext._engine.forms.convolution import Convolution
+from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext.extensions._base import Extension
 
@@ -54,12 +56,12 @@ def _signs(label: str, long: int, short: int, like: Tensor) -> Tensor | None:
     if short >= long:
         return None
     bits = np.unpackbits(np.frombuffer(hashlib.shake_256(label.encode()).digest(-(-long * short // 8)), np.uint8))
-    signs = torch.tensor(bits[: long * short].reshape(long, short), device=like.device).to(like.dtype)
+    signs = torch.tensor(bits[: long * short].reshape(long, short), device=like.device).to(wide(like.dtype))
     return signs.mul_(2).sub_(1).div_(short**0.5)
 
 
 def _times(vectors: Tensor, side: Tensor | None) -> Tensor:
-    return vectors if side is None else vectors @ side
+    return vectors if side is None else product(vectors, side)
 
 
 class ProjectedGrad(Extension):
@@ -75,6 +77,7 @@ class ProjectedGrad(Extension):
     """
 
     savefield, per_sample, degree, is_linear = "grad_projected", True, 1, True
+    _takes_half = True
 
     def __init__(self, dim: int, seed: int = 0) -> None:
         if isinstance(seed, bool) or not isinstance(seed, Integral):
@@ -83,7 +86,7 @@ class ProjectedGrad(Extension):
         self.seed: int = int(seed)
 
     def _map(self, name: str, shape: tuple[int, ...], like: Tensor) -> _Map:
-        if (found := _maps.get(key := (self.dim, self.seed, name, shape, like.dtype, like.device))) is None:
+        if (found := _maps.get(key := (self.dim, self.seed, name, shape, wide(like.dtype), like.device))) is None:
             for wrapper in _WRAPPERS:
                 name = name.replace(wrapper, "")
             name = name.removeprefix("module.")  # As DistributedDataParallel adds.
@@ -96,10 +99,11 @@ class ProjectedGrad(Extension):
         return found
 
     def reduce(self, block: Block) -> Tensor:
-        flat = block.values[0].reshape(block.values.shape[1], size := block.parameter.numel())
+        values = as_real(block.values[0])
+        flat = values.reshape(len(values), size := prod(values.shape[1:]))
         if size <= self.dim:
             return flat
-        found = self._map(block.name, tuple(block.parameter.shape), flat)
+        found = self._map(block.name, tuple(values.shape[1:]), flat)
         padding = found.rows * found.columns - size
         matrices = (F.pad(flat, (0, padding)) if padding else flat).view(len(flat), found.rows, found.columns)
         return found.of(matrices)
@@ -116,8 +120,8 @@ class ProjectedGrad(Extension):
             if min(found.rows, found.columns) >= positions:
                 return None
             # A thin adapter's gradients are smaller than its factors. With the thin side first, they fold into rows.
-            return found.of(left.mT @ right if found.rows < found.columns else (right.mT @ left).mT)
-        return (_times(left, found.left).mT @ _times(right, found.right)).flatten(1)
+            return found.of(product(left.mT, right) if found.rows < found.columns else product(right.mT, left).mT)
+        return product(_times(left, found.left).mT, _times(right, found.right)).flatten(1)
 
     def reduce_lookups(self, outers: Outers) -> Tensor | None:
         if outers.parameter.numel() <= self.dim or outers.parameter.ndim < 2:
@@ -133,8 +137,10 @@ class ProjectedGrad(Extension):
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Tensor | None:
         """The patches are projected by a convolution with a few random filters."""
         geometry = form.geometry
-        if form.size <= self.dim or geometry.groups > 1 or form.inputs_first:
+        if form.size <= self.dim or not form.is_plain:
             return None
+        if form.is_quick_to_multiply:
+            return super()._reduce_convolution(form, parameter, name)
         found = self._map(name, form.shape, form.maps)
         if found.right is None or 4 * found.sizes[1] > found.rows:
             return None

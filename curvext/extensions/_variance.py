@@ -9,7 +9,8 @@ from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.base.torch.sharding import is_distributed
 from curvext._engine.curvature.sources import GRADIENT
 from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
-from curvext._engine.forms.reductions.statistics import Powers, Total, VarianceReduction
+from curvext._engine.forms.reductions.statistics import Total
+from curvext._engine.forms.reductions.variance import Powers, VarianceReduction
 from curvext._engine.run.run import Run
 from curvext._engine.run.sharded import Scattered
 from curvext.extensions._base import Comparison, Extension

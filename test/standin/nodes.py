@@ -168,10 +168,19 @@ def linear_backward(x, cotangent, weight, wanted):
     return dx, rows.T @ x.reshape(-1, x.shape[-1]), rows.sum(0) if wanted[2] else None
 
 
+def widened(product, *arguments):
+    """CUDA's products with `out_dtype`."""
+    *operands, dtype = arguments
+    assert {operand.dtype for operand in operands} in ({torch.float16}, {torch.bfloat16})
+    return product(*(operand.to(dtype) for operand in operands))
+
+
 def like_cuda():
     """Return a context in which "sim" makes CUDA's nodes: fused cells, RMS norm and attention, and cuDNN's."""
     kernels = {
         "_thnn_fused_lstm_cell": lstm_cell,
+        "mm.dtype": partial(widened, torch.mm),
+        "bmm.dtype": partial(widened, torch.bmm),
         "_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
         "_thnn_fused_gru_cell": gru_cell,
         "_thnn_fused_gru_cell_backward": gru_cell_backward,

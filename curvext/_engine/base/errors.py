@@ -28,3 +28,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("curvext", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def no_complex(name: str, quantity: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is complex, for which curvext has no {quantity}. Store its real and imaginary parts, as "
+        "torch.view_as_real gives them, or use gradient statistics, DiagGGNExact or TangentKernel."
+    )

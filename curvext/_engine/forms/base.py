@@ -10,15 +10,7 @@ from torch import Tensor
 from curvext._engine.base.cache import on_device
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, even_spans, spans
-
-_LONGEST_FOR_NORM = 2**14  # `vector_norm` needs no temporary, but loses digits on long vectors.
-
-
-def squared_lengths(vectors: Tensor) -> Tensor:
-    """Return Σ x² over the last axis."""
-    if torch.is_grad_enabled() or vectors.shape[-1] > _LONGEST_FOR_NORM:
-        return vectors.square().sum(-1)
-    return torch.linalg.vector_norm(vectors, dim=-1).square_()
+from curvext._engine.forms.kernels.squares import squared_lengths
 
 
 def masked(tensor: Tensor, kept: Tensor, axis: int) -> Tensor:
@@ -35,6 +27,7 @@ class Form:
     origin: object = None  # The operation that it comes from, if it is a single use.
     calls_nodes = 0  # How many autograd nodes deep its blocks are computed. Those must not be freed meanwhile.
     pixels = 1  # The positions in each row that a layer saw.
+    is_quick_to_multiply = False  # Whether tensor cores make its blocks, so that reading them is what takes time.
 
     def __init__(self, columns: int, n: int, shape: Sequence[int], device: torch.device) -> None:
         self.columns, self.n, self.shape, self.device = columns, n, tuple(shape), device
@@ -42,7 +35,7 @@ class Form:
 
     @property
     def held(self) -> int:
-        """The number of elements that it keeps alive, as far as is known."""
+        """The bytes that it keeps alive, as far as is known."""
         return 0
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
@@ -60,6 +53,10 @@ class Form:
         for columns in spans(self.columns, most):
             for samples in even_spans(self.n, most // (columns.stop - columns.start)):
                 yield columns, samples, self.block(columns, samples, scratch)
+
+    def rows(self, span: slice) -> "Form | None":
+        """For a matrix: return the form of some of its rows."""
+        return None
 
     def is_whole(self, columns: slice, samples: slice) -> bool:
         return columns == slice(0, self.columns) and samples == slice(0, self.n)
@@ -185,3 +182,36 @@ class Lazy(Form):
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         block = at_least_float32(self._compute(columns, samples, scratch))
         return block.reshape(*block.shape[:2], *self.shape)
+
+
+class Rearranged(Form):
+    """Another form's entries at other places. `move` does that to a tensor with two leading axes."""
+
+    def __init__(self, form: Form, shape: Sequence[int], move: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(form.columns, form.n, shape, form.device)
+        self.form, self.move, self.calls_nodes = form, move, form.calls_nodes
+        self.footprint = max(self.footprint, form.footprint)
+
+    @property
+    def held(self) -> int:
+        return self.form.held
+
+    def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
+        block = self.move(self.form.block(columns, samples, scratch))
+        return block.reshape(*block.shape[:2], *self.shape)
+
+    def scaled(self, factor: Tensor) -> Form:
+        return self._changed(form=self.form.scaled(factor))
+
+    def only(self, kept: Tensor) -> Form:
+        return self._changed(form=self.form.only(kept))
+
+    def total(self, weights: Tensor | None = None) -> Tensor | None:
+        total = self.form.total(weights)
+        return None if total is None else self.move(total[None, None]).reshape(self.shape)
+
+    def norms(self) -> Tensor | None:
+        return self.form.norms()
+
+    def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
+        return self.form.norms_by_grams()

@@ -1,6 +1,7 @@
 """Gradients of a convolution's kernel: outer products of a map's pixels with an image's patches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -13,6 +14,7 @@ from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.forms.base import Form, masked
 from curvext._engine.forms.factored import MatrixProduct
 from curvext._engine.forms.kernels.geometry import Geometry
+from curvext._engine.forms.kernels.matmul import on_tensor_cores
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, library_chunk_size, spans
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.patches import Patches
@@ -27,7 +29,10 @@ class Convolution(MatrixProduct):
     """
 
     def __init__(self, maps: Tensor, images: Tensor, geometry: Geometry, counts: np.ndarray, transposed: bool) -> None:
-        self.maps, self.images, self.geometry = at_least_float32(maps), at_least_float32(images), geometry
+        # A convolution's own kernels would round their sums, so half precision goes by patches or not at all.
+        self.is_quick_to_multiply = maps.dtype == images.dtype and geometry.groups == 1 and on_tensor_cores(maps)
+        self.maps, self.images = (maps, images) if self.is_quick_to_multiply else map(at_least_float32, (maps, images))
+        self.geometry = geometry
         self.counts, self.inputs_first = counts, transposed
         self.kernel = (maps.shape[3], images.shape[3] // geometry.groups, *geometry.kernel)
         super().__init__(max(len(maps), len(images)), maps.shape[1], self.kernel, maps.device)
@@ -42,11 +47,13 @@ class Convolution(MatrixProduct):
 
     @property
     def held(self) -> int:
-        return self.maps.numel() + self.images.numel()
+        return self.maps.nbytes + self.images.nbytes
 
     def scaled(self, factor: Tensor) -> Form:
+        sides = {"maps": at_least_float32(self.maps), "images": at_least_float32(self.images)}
         cotangents = "images" if self.inputs_first else "maps"
-        return self._changed(**{cotangents: getattr(self, cotangents) * factor.to(self.device)})
+        sides[cotangents] = sides[cotangents] * factor.to(self.device)
+        return self._changed(**sides, is_quick_to_multiply=False)
 
     def only(self, kept: Tensor) -> Form:
         return self._changed(maps=masked(self.maps, kept, 1), images=masked(self.images, kept, 1))
@@ -67,6 +74,8 @@ class Convolution(MatrixProduct):
 
     def _prefers_samples_as_groups(self) -> bool:
         """Patches cost a copy per tap, which only a product with many output channels or few pixels repays."""
+        if self.is_quick_to_multiply:
+            return False
         out_channels, in_channels = self.kernel[0] // self.geometry.groups, self.kernel[1]
         depthwise = self.geometry.groups > 1 and in_channels == 1
         return depthwise or (in_channels % 8 == 0 and self.pixels >= out_channels and prod(self.kernel[2:]) > 1)
@@ -91,7 +100,22 @@ class Convolution(MatrixProduct):
         maps, images = (side.expand(*leading, *side.shape[2:]).movedim(2, 0).flatten(1, 3) for side in (maps, images))
         return self._kernel_gradient(maps, images, copies=prod(leading)).reshape(*leading, *self.shape)
 
-    def total(self, weights: Tensor | None = None) -> Tensor:
+    @property
+    def is_plain(self) -> bool:
+        return self.geometry.groups == 1 and not self.inputs_first
+
+    def as_outers(self, most: int | None = None) -> Iterator[tuple[slice, Outer]]:
+        """For a plain convolution: yield its samples in spans, as outer products with their patches."""
+        most = chunk_size(self.device) // max(self.positions * prod(self.kernel[1:]), 1) if most is None else most
+        for samples in spans(self.n, most):
+            maps, patches = self.operands(slice(None), samples, Scratch())
+            yield samples, Outer(maps[:, :, 0].mT, patches[0, :, 0], self.counts[samples]).reshaped(self.shape)
+
+    def total(self, weights: Tensor | None = None) -> Tensor | None:
+        if self.is_quick_to_multiply:
+            if not self.is_plain or not self.n or self.positions * sum(self.kernel[:2]) > self.size:
+                return None
+            return reduce(torch.add, (f.total(None if weights is None else weights[i]) for i, f in self.as_outers()))
         maps, images = self.maps[0], self.images[0]
         if weights is None:
             return self._kernel_gradient(maps.flatten(0, 1), images.flatten(0, 1)).reshape(self.shape)
@@ -102,16 +126,9 @@ class Convolution(MatrixProduct):
 
     def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
         """On a few pixels a kernel's gradients are far larger than the Gram matrices of its patches."""
-        positions, geometry = self.positions, self.geometry
-        if geometry.groups > 1 or 4 * positions > min(self.kernel[0], prod(self.kernel[1:])):
+        if not self.is_plain or not self.n or 4 * self.positions > min(self.kernel[0], prod(self.kernel[1:])):
             return None
-
-        def norms_of(samples: slice) -> tuple[Tensor, Tensor] | None:
-            maps, patches = self.operands(slice(1), samples, Scratch())
-            return Outer(maps[:, :, 0].mT, patches[0, :, 0], self.counts).norms_by_grams()
-
-        chunks = spans(self.n, chunk_size(self.device) // (positions * prod(self.kernel[1:])))
-        norms, scales = zip(*map(norms_of, chunks))
+        norms, scales = zip(*(form.norms_by_grams() for _, form in self.as_outers()))
         return torch.cat(norms), torch.cat(scales)
 
     def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from curvext._engine.base.torch.state import is_tracing
+from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.forms.base import Form
-from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.matmul import matmul, product
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, library_chunk_size, spans
 from curvext._engine.forms.sides import Side
 
@@ -48,6 +49,8 @@ class MatrixProduct(Factored):
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         left, right = self.operands(columns, samples, scratch)
         leading = max(left.shape[0], right.shape[0]), left.shape[1]
+        if left.itemsize < 4:
+            return product(left, right).view(*leading, *self.shape)
         out = scratch.take("block", (*leading, *left.shape[2:-1], right.shape[-1]), left)
         return (torch.mul if self.positions == 1 else torch.matmul)(left, right, out=out).view(*leading, *self.shape)
 
@@ -65,7 +68,7 @@ class MatrixProduct(Factored):
         # Columns on the left share the right operand, so they go on top of each other into one product.
         stacks = list(spans(self.columns, 1 if self.inputs_first else chunk_size(self.device) // prod(self.shape)))
         for span in spans(self.n, 2 * library_chunk_size(self.device) // each):
-            operands = self.operands(slice(None), span, scratch)
+            operands = map(at_least_float32, self.operands(slice(None), span, scratch))
             lefts, rights = (side.flatten(2, -2).expand(self.columns, -1, -1, -1) for side in operands)
             for columns in stacks:
                 count = columns.stop - columns.start

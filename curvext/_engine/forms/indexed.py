@@ -10,6 +10,7 @@ from curvext._engine.base.cache import on_device
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.forms.base import Form, masked
 from curvext._engine.forms.factored import Factored
+from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.kernels.memory import Scratch
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.sides import OneHot, Side, Vectors
@@ -39,6 +40,13 @@ class Indexed(Factored):
 
     def masked_inputs(self, kept: Tensor) -> Side:
         return OneHot(self.ids, (self.counted & kept).to(self.outputs.dtype), self.matrix[0])
+
+    def rows(self, span: slice) -> Form | None:
+        if self.shape != self.matrix:
+            return None
+        inside = (self.ids >= span.start) & (self.ids < span.stop)
+        outputs, ids = self.outputs.where(inside[..., None], 0), (self.ids - span.start) * inside
+        return Indexed(outputs, ids, self.counted, span.stop - span.start, self.counts)
 
     def picked(self, samples: Sequence[int]) -> Form:
         chosen = on_device(samples, self.device)
@@ -81,4 +89,4 @@ class Indexed(Factored):
         """Return each sample's inner product with a product of the same matrix, as in a tied output layer."""
         left, right = other.ordered(other.outputs[0], other.inputs)
         read = left.gather(2, self.ids[:, None].expand(-1, other.positions, -1))
-        return (read * (right @ self.outputs[0].to(right).mT)).sum((1, 2))
+        return (read * product(right, self.outputs[0].mT)).sum((1, 2))

@@ -22,6 +22,7 @@ class Joined(Form):
         super().__init__(first.columns, first.n, first.shape, first.device)
         self.parts = parts
         self.footprint = max(part.footprint for part in parts)
+        self.is_quick_to_multiply = first.is_quick_to_multiply
         self.calls_nodes = max(part.calls_nodes for part in parts)
 
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
@@ -46,6 +47,10 @@ class Joined(Form):
 
     def only(self, kept: Tensor) -> Form:
         return Joined([part.only(kept) for part in self.parts])
+
+    def rows(self, span: slice) -> Form | None:
+        parts = [part.rows(span) for part in self.parts]
+        return Joined(parts) if all(parts) else None  # type: ignore[arg-type]
 
     def picked(self, samples: Sequence[int]) -> Form:
         return Joined([part.picked(samples) for part in self.parts])

@@ -1,17 +1,19 @@
 """Gradients that are sums of outer products over positions: gₙ = Σₜ sₙₜ aₙₜᵀ."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from curvext._engine.base.cache import on_device
-from curvext._engine.base.torch.tensors import at_least_float32
-from curvext._engine.forms.base import Form, masked, squared_lengths
+from curvext._engine.base.torch.tensors import at_least_float32, wide
+from curvext._engine.forms.base import Form, masked
 from curvext._engine.forms.factored import MatrixProduct
-from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.matmul import matmul, on_tensor_cores, product
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
+from curvext._engine.forms.kernels.squares import squared_lengths
 from curvext._engine.forms.sides import Side, Vectors
 
 
@@ -19,9 +21,13 @@ class Outer(MatrixProduct):
     """From cotangents `[V, N, T, out]` and inputs `[N, T, in]`."""
 
     def __init__(self, outputs: Tensor, inputs: Tensor, counts: np.ndarray, inputs_first: bool = False) -> None:
-        self.outputs, self.inputs = at_least_float32(outputs), at_least_float32(inputs)
-        if self.outputs.dtype != self.inputs.dtype:
-            self.outputs, self.inputs = self.outputs.double(), self.inputs.double()
+        # Half precision stays only where it feeds products.
+        dtype = outputs.dtype
+        if dtype != inputs.dtype or (dtype.itemsize < 4 and inputs.shape[1] == 1):
+            dtype = wide(torch.promote_types(dtype, inputs.dtype))
+        self.outputs = outputs if outputs.dtype == dtype else outputs.to(dtype)
+        self.inputs = inputs if inputs.dtype == dtype else inputs.to(dtype)
+        self.is_quick_to_multiply = on_tensor_cores(self.outputs)
         self.counts, self.inputs_first, self.positions = counts, inputs_first, inputs.shape[1]
         (columns, n, _, width), features = outputs.shape, inputs.shape[2]
         self.matrix = (features, width) if inputs_first else (width, features)
@@ -35,10 +41,23 @@ class Outer(MatrixProduct):
 
     @property
     def held(self) -> int:
-        return self.outputs.numel() + self.inputs.numel()
+        return self.outputs.nbytes + self.inputs.nbytes
 
     def scaled(self, factor: Tensor) -> Form:
-        return self._changed(outputs=self.outputs * factor.to(self.device))
+        form = self.widened()
+        return form._changed(outputs=form.outputs * factor.to(self.device))
+
+    def widened(self) -> "Outer":
+        """Return it with operands of at least float32, for arithmetic other than products."""
+        sides = {"outputs": at_least_float32(self.outputs), "inputs": at_least_float32(self.inputs)}
+        return self._changed(**sides, is_quick_to_multiply=False)
+
+    def rows(self, span: slice) -> Form | None:
+        if self.shape != self.matrix:
+            return None
+        if self.inputs_first:
+            return Outer(self.outputs, self.inputs[..., span], self.counts, True)
+        return Outer(self.outputs[..., span], self.inputs, self.counts)
 
     def only(self, kept: Tensor) -> Form:
         return self._changed(outputs=masked(self.outputs, kept, 1), inputs=masked(self.inputs, kept, 0))
@@ -66,17 +85,20 @@ class Outer(MatrixProduct):
         return left.mT, right
 
     def write(self, out: Tensor) -> bool:
-        if self.positions > 1 or out.dtype != self.outputs.dtype or torch.is_grad_enabled():
+        if self.positions != 1 or out.dtype != self.outputs.dtype or torch.is_grad_enabled():
             return False
         torch.mul(*self.operands(slice(None), slice(None), Scratch()), out=out.view(self.columns, self.n, *self.matrix))
         return True
 
     def total(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.ordered(self.outputs[0], self.inputs)
-        if weights is not None:
-            weights = weights.to(left)[:, None, None]
-            left, right = (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
-        return matmul(left.flatten(0, 1).T, right.flatten(0, 1)).view(self.shape)
+        if weights is None:
+            pairs = [(left, right)]
+        elif left.shape[2] < right.shape[2]:
+            pairs = [(part, right) for part in _weighted(left, weights)]
+        else:
+            pairs = [(left, part) for part in _weighted(right, weights)]
+        return reduce(torch.add, (matmul(a.flatten(0, 1).T, b.flatten(0, 1)) for a, b in pairs)).view(self.shape)
 
     def norms(self) -> Tensor | None:
         return (squared_lengths(self.outputs) * squared_lengths(self.inputs)).view(-1) if self.positions == 1 else None
@@ -87,7 +109,7 @@ class Outer(MatrixProduct):
             return None
         outputs, inputs, norms, scales = self.outputs[0], self.inputs, [], []
         for i in spans(self.n, chunk_size(self.device) // max(self.positions**2, 1)):
-            products = (outputs[i] @ outputs[i].mT) * (inputs[i] @ inputs[i].mT)
+            products = (product(outputs[i], outputs[i].mH) * product(inputs[i], inputs[i].mH)).real
             norms.append(products.sum((1, 2)))
             scales.append(products.diagonal(0, 1, 2).sum(1))
         return torch.cat(norms), torch.cat(scales)
@@ -100,8 +122,17 @@ class Outer(MatrixProduct):
 
         def dots_of(samples: slice) -> Tensor:
             rows = slice(samples.start * positions, samples.stop * positions)
-            products = (outputs[rows] @ outputs.T) * (inputs[rows] @ inputs.T)
+            products = (product(outputs[rows], outputs.mH) * product(inputs[rows], inputs.mH)).real
             return products.view(-1, positions, n, positions).sum((1, 3))
 
         dots = torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])
         return dots, None if positions == 1 else (squared_lengths(outputs) * squared_lengths(inputs)).view(n, -1).sum(1)
+
+
+def _weighted(side: Tensor, weights: Tensor) -> list[Tensor]:
+    """Return terms of wₙ times a side. One rounded term would be another gradient than the one that was clipped."""
+    weights = weights.to(side.device, wide(side.dtype))[:, None, None]
+    if side.dtype != torch.bfloat16 or not on_tensor_cores(side):
+        return [side * weights]
+    high = torch.mul(side, weights, out=torch.empty_like(side))
+    return [high, torch.addcmul(-high, side, weights, out=torch.empty_like(side))]

@@ -5,6 +5,7 @@ from math import prod
 
 from torch import Tensor
 
+from curvext._engine.base.torch.tensors import wide
 from curvext._engine.forms.kernels.correlation import correlation_pays, moment_by_correlation
 from curvext._engine.forms.kernels.geometry import Geometry
 from curvext._engine.forms.kernels.memory import Scratch, clone, spans
@@ -24,14 +25,14 @@ class Patches(Side):
         return memory_key(self.images), self.geometry
 
     def sums(self) -> Tensor:
-        windows = self.geometry.windows(self.images.sum(2).flatten(0, 1))
+        windows = self.geometry.windows(self.images.sum(2, dtype=wide(self.images.dtype)).flatten(0, 1))
         sums = windows.sum(tuple(range(3, 3 + len(self.geometry.kernel))))
         return sums.reshape(*self.images.shape[:2], self.geometry.groups, self.width)
 
     def add_to(self, moment: Moment, scale: float, scratch: Scratch) -> None:
         geometry, images = self.geometry, self.images.flatten(0, 2)
         scale /= geometry.groups
-        if not moment.diagonal and correlation_pays(images, geometry):
+        if not moment.diagonal and images.itemsize >= 4 and correlation_pays(images, geometry):
             by_channel = moment_by_correlation(images.reshape(-1, self.channels, *images.shape[2:]), geometry, scale)
             moment.add(clone(by_channel).view(self.width, self.width))
             return

@@ -6,6 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from curvext._engine.base.torch.tensors import wide
 from curvext._engine.forms.kernels.memory import Scratch, spans
 from curvext._engine.forms.kernels.moment import Moment
 
@@ -43,7 +44,7 @@ class Vectors(Side):
         moment.add_rows(self.values.flatten(0, -2), scale)
 
     def sums(self) -> Tensor:
-        return self.values.sum(-2, keepdim=True)
+        return self.values.sum(-2, keepdim=True, dtype=wide(self.values.dtype))
 
     def identity(self) -> Hashable:
         return memory_key(self.values)
@@ -56,7 +57,7 @@ class GroupedVectors(Vectors):
         super().add_to(moment, scale / self.values.shape[1], scratch)
 
     def sums(self) -> Tensor:
-        return self.values.sum(2)
+        return self.values.sum(2, dtype=wide(self.values.dtype))
 
 
 class Pixels(Side):
@@ -74,7 +75,7 @@ class Pixels(Side):
                 moment.add_rows(scratch.copy("pixels", maps[span].transpose(0, 1)).flatten(1).T, scale)
 
     def sums(self) -> Tensor:
-        return self.maps.flatten(4).sum((2, 4)).unsqueeze(-2)
+        return self.maps.flatten(4).sum((2, 4), dtype=wide(self.maps.dtype)).unsqueeze(-2)
 
 
 class OneHot(Side):

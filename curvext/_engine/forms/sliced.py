@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.base import Form, squared_lengths
+from curvext._engine.forms.base import Form
 from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.forms.kernels.squares import squared_lengths
 
 
 class Sliced(Form):

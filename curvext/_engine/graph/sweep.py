@@ -13,12 +13,12 @@ from torch import Tensor
 from curvext._engine.base.cache import Cache
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
-from curvext._engine.base.torch.state import is_recording, quiet_vmap
+from curvext._engine.base.torch.state import quiet_vmap
 from curvext._engine.graph.calls import Cotangents, call_node
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import Edge, LiveOp, Op
 from curvext._engine.graph.recurrence import unrolled
-from curvext._engine.graph.vjps import VJPS, relu
+from curvext._engine.graph.vjps import VJPS
 
 Bundle = dict[int, Tensor]
 Step = tuple[Op, Sequence[int]]  # An operation, and the slots to which it passes cotangents on.
@@ -33,8 +33,6 @@ def sweep(
     visit: Callable[[Op, Cotangents], None] | None = None,
 ) -> dict[Edge, Tensor]:
     """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned."""
-    disposable: set[Edge] = set()  # Cotangents that nothing else refers to, which may be written over.
-    reuses = not is_recording()
     with KeepRecomputed() as reading:
         for op, slots in steps:
             if op.kind in kinds.RESHAPE and slots:  # A third of all steps, and never a use.
@@ -45,28 +43,12 @@ def sweep(
             live = graph[op]
             if visit:
                 visit(op, arrived)
-            if op.kind == kinds.RELU and slots and op.outputs[0] in disposable:
-                pulled: Cotangents = [relu(live, 0, arrived[0], in_place=True)]  # type: ignore[arg-type]
-            else:
-                pulled = vjp(live, arrived, slots)
-            for slot, cotangent in zip(slots, pulled):
-                if cotangent is None:
-                    continue
-                edge = op.input(slot)
-                if edge in disposable:
-                    cotangents[edge].add_(cotangent)
-                elif reuses and _is_fresh(op, slot) and cotangent.dtype == edge.dtype:
-                    cotangents[edge] = cotangent.add_(cotangents[edge]) if edge in cotangents else cotangent
-                    disposable.add(edge)
-                else:
-                    add_into(cotangents, edge, cotangent)
+            for slot, cotangent in zip(slots, vjp(live, arrived, slots)):
+                if cotangent is not None:
+                    add_into(cotangents, op.input(slot), cotangent)
             if live.checkpointed:
                 reading.release(live.checkpointed)
     return cotangents
-
-
-def _is_fresh(op: Op, slot: int) -> bool:
-    return op.kind in (kinds.CONVOLUTION, kinds.MM, kinds.MAX_POOL_2D) or (op.kind == kinds.ADDMM and slot > 0)
 
 
 def add_into(totals: dict[Any, Tensor], key: Any, value: Tensor) -> None:
@@ -80,7 +62,7 @@ def vjp(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> list[Tensor
 
 
 def vjp_unsummed(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -> Cotangents:
-    """Like `pull`, but an input that was broadcast keeps the output's shape."""
+    """Like `vjp`, but an input that was broadcast keeps the output's shape."""
     if not slots or (cotangents[0] is None and all(cotangent is None for cotangent in cotangents)):
         return [None] * len(slots)
     if op.kind == kinds.RECURRENCE:

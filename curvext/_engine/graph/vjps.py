@@ -20,7 +20,7 @@ from curvext._engine.graph.ops import LiveOp, Op
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
-    return tensor if factor == 1 else tensor * factor
+    return tensor if factor == 1 else tensor * factor.conjugate()
 
 
 def matrix_operands(op: Op) -> tuple[dict[int, str], float]:
@@ -90,17 +90,7 @@ def _convolution(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
     return out.unflatten(0, cotangent.shape[:2])
 
 
-def _max_pool(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
-    shape = (len(cotangent), *op.input(0).shape)
-    if (out := output(shape, cotangent)) is None or len(op.shape) != 4:
-        return None
-    chosen = op.saved("result1").flatten(2).expand(len(cotangent), -1, -1, -1)
-    return out.zero_().flatten(3).scatter_add_(3, chosen, cotangent.flatten(3)).view(shape)
-
-
-def relu(op: LiveOp, slot: int, cotangent: Tensor, in_place: bool = False) -> Tensor:
-    if in_place:
-        return torch.ops.aten.threshold_backward.grad_input(cotangent, op.saved("result"), 0, grad_input=cotangent)
+def _relu(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0)
 
 
@@ -125,7 +115,7 @@ def _product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
 def _cast(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     """Leave the rounding to whoever needs the narrower type: small curvature would underflow in float16."""
     source = op.input(0)
-    keeps_type = source.dtype.itemsize < cotangent.itemsize == 4 and not source.dtype.is_complex
+    keeps_type = source.dtype == torch.float16 and cotangent.itemsize == 4
     return (
         cotangent.to(source.op.device)
         if keeps_type or cotangent.is_complex()
@@ -160,8 +150,7 @@ VJPS: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.options["alpha"] if slot else 1),
     kinds.CAST: _cast,
     kinds.VIEW_AS_REAL: lambda op, slot, cotangent: torch.complex(*cotangent.unbind(-1)),  # Torch's needs alignment.
-    kinds.RELU: relu,
-    kinds.MAX_POOL_2D: _max_pool,
+    kinds.RELU: _relu,
     kinds.WEIGHT_NORM: weight_norm,
     **dict.fromkeys(kinds.BATCH_NORM, _frozen_batch_norm),
     **dict.fromkeys(kinds.REORDER, _reorder),

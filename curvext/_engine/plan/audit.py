@@ -33,10 +33,10 @@ def audit(graph: ModelGraph) -> set[Op]:
         )
     leaves = {index: graph.nodes[op.number].variable for op, index in graph.marks.leaves.items()}
     for index, parameter in leaves.items() if graph.lockstep else enumerate(graph.parameters):
-        if parameter.is_complex() or type(parameter.data) is not Tensor:
+        if type(parameter.data) is not Tensor:
             raise UnsupportedError(
-                f"{graph.names[index]} is complex or of a special tensor type, for which the results are not defined. "
-                "Freeze it, or store it as a plain real tensor."
+                f"{graph.names[index]} is of a special tensor type, for which the results are not defined. "
+                "Freeze it, or store it as a plain tensor."
             )
     # A function that runs a backward pass of its own hides parameters. A call exposes it.
     functions = [op for op in graph.description.foreign if op.in_python and op.kind not in kinds.OPAQUE]

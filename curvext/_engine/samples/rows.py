@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curvext._engine.base.cache import bytes_in, cached, on_device
-from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.base.torch.tensors import wide
 from curvext._engine.graph.ops import Shape
 from curvext._engine.samples.owners import NOBODY, Owners
 
@@ -39,7 +39,7 @@ class Rows:
 
     def summed(self, tensor: Tensor) -> Tensor:
         """Return cotangents `[V, N, *other axes]`, added up over each sample's rows."""
-        return at_least_float32(self.cotangents(tensor)).sum(2)
+        return self.cotangents(tensor).sum(2, dtype=wide(tensor.dtype))
 
     def _flat(self, tensor: Tensor, leading: int) -> Tensor:
         """Join the row axes into one, placed after the leading axes."""
@@ -84,14 +84,13 @@ class OwnedRows(Rows):
 
     def summed(self, tensor: Tensor) -> Tensor:
         if self._order_is_plain and self._order[1] > 1:
-            return at_least_float32(self.cotangents(tensor)).sum(2)
-        tensor = at_least_float32(tensor)
+            return super().summed(tensor)
         if self._order_is_plain and self._order[1] == 1:
             return tensor
         if within := [1 + axis for axis in self.axes if axis not in self.owners.axes and tensor.shape[1 + axis] != 1]:
-            tensor = tensor.sum(within, keepdim=True)
+            tensor = tensor.sum(within, keepdim=True, dtype=wide(tensor.dtype))
         sorted_rows = self._narrowed(tuple(tensor.shape[1:])).cotangents(tensor)
-        return sorted_rows.squeeze(2) if sorted_rows.shape[2] == 1 else sorted_rows.sum(2)
+        return sorted_rows.squeeze(2) if sorted_rows.shape[2] == 1 else sorted_rows.sum(2, dtype=wide(tensor.dtype))
 
     def _narrowed(self, shape: Shape) -> "OwnedRows":
         if self._after_sum is None:

@@ -27,9 +27,22 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype.itemsize < 4 else tensor
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which such numbers are added up."""
+    return dtype if dtype.itemsize >= 4 else torch.float32
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """Return a complex tensor with a last axis for its two parts, and a real one as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def has_tensor_cores(tensor: Tensor) -> bool:
+    """Tell whether the device multiplies such half-precision matrices into float32 sums, by `out_dtype`."""
+    if tensor.is_cpu or (tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) < (8, 0)):
+        return False
+    key = torch._C._dispatch_key_for_device(tensor.device.type)  # type: ignore[attr-defined]
+    return tensor.itemsize == 2 and torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.dtype", key)
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from curvext._engine.base.torch.state import is_recording, is_tracing
 
 # Elements of one chunk of work. A CPU wants them in its cache; an accelerator wants few, large launches.
 _CHUNK = {"cpu": 2**21}
-_ACCELERATOR_CHUNK = 2**26
+_ACCELERATOR_CHUNK = 2**27
 _WORTH_A_BUFFER = 2**15  # Elements. The allocator reuses smaller blocks by itself.
 _HUGE_PAGE = 2**21  # Bytes. NumPy asks for huge pages for arrays of twice this size, which saves most page faults.
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

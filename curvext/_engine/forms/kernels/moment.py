@@ -5,8 +5,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.kernels.matmul import matmul, suits_onednn
+from curvext._engine.base.torch.tensors import at_least_float32, wide
+from curvext._engine.forms.kernels.matmul import matmul, on_tensor_cores, product, suits_onednn
 from curvext._engine.forms.kernels.memory import allocate, chunk_size, library_chunk_size, spans
+from curvext._engine.forms.kernels.squares import sum_of_squares
 
 _STRIP = 192  # Columns that one product fills. Narrower strips waste less, but run slower.
 _PIECES = 8  # A product with a small result has too little to share among threads, unless its rows are split.
@@ -28,17 +30,17 @@ class Moment:
         """Add scale · xxᵀ for each row x of `[R, width]`."""
         if self.diagonal:
             for span in spans(len(rows), chunk_size(rows.device) // max(self.width, 1)):
-                self.add(rows[span].square().sum(0), scale)
-        elif self.width > _STRIP:
+                self.add(sum_of_squares(rows[span], (0,)), scale)
+        elif self.width > _STRIP * (8 if on_tensor_cores(rows) else 1):
             for span in spans(max(len(rows), 1), 4 * chunk_size(rows.device) // self.width):
                 self.add_pairs(rows[span], None, scale)
         elif suits_onednn(rows.T, rows) and rows.T.is_contiguous():
             self.add(matmul(rows.T, rows), scale)
         elif len(rows) >= 2 * _PIECES * self.width and len(rows) % _PIECES == 0:
             pieces = rows.unflatten(0, (_PIECES, -1))
-            self.add(torch.bmm(pieces.mT, pieces).sum(0), scale)
+            self.add(product(pieces.mT, pieces).sum(0), scale)
         else:
-            self.add(rows.T @ rows, scale)
+            self.add(product(rows.T, rows), scale)
         return self
 
     def add_groups(self, groups: Tensor, scale: float) -> None:
@@ -47,7 +49,7 @@ class Moment:
             for rows in groups:
                 self.add_rows(rows, scale)
         else:
-            self.add(torch.bmm(groups.mT, groups).sum(0), scale)
+            self.add(product(groups.mT, groups).sum(0), scale)
 
     def add(self, value: Tensor, scale: float = 1) -> None:
         """Add a whole matrix, or a diagonal, that nobody else holds."""
@@ -60,15 +62,16 @@ class Moment:
         """Add scale · xyᵀ for each row x and its partner y, or itself. The caller knows the sum to be symmetric."""
         keep = self._sum is not None
         if self._sum is None:
-            self._sum = allocate((self.width, self.width), rows.dtype, rows.device)
+            self._sum = allocate((self.width, self.width), wide(rows.dtype), rows.device)
         strip = _STRIP * (1 if rows.is_cpu else 8)
         self._unmirrored = [slice(start, start + strip) for start in range(0, self.width, strip)]
+        rows = rows if on_tensor_cores(rows) else at_least_float32(rows)
         by_onednn = suits_onednn(rows.T, rows)
         entries = rows.T.contiguous() if by_onednn else rows.T
         others = entries if partners is None else partners.T
         for columns in self._unmirrored:
             total, left, right = self._sum[columns.start :, columns], entries[columns.start :], others[columns].T
-            if not by_onednn:
+            if not by_onednn and rows.itemsize >= 4:
                 total.addmm_(left, right, beta=int(keep), alpha=scale)
             elif keep:
                 total.add_(matmul(left, right), alpha=scale)

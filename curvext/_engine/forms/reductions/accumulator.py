@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from curvext._engine.base.torch.tensors import wide
 from curvext._engine.forms.base import Form
-from curvext._engine.forms.kernels.memory import Scratch, allocate
+from curvext._engine.forms.kernels.memory import Scratch, allocate, chunk_size, even_spans
 
 Request = tuple[type["Reduction"], tuple]  # A kind of reduction, and its options.
 
@@ -59,7 +60,7 @@ class Accumulator:
 
     def __init__(self, parameter: Tensor, state: PassState, index: int) -> None:
         self.parameter, self.state, self.index, self.shape = parameter, state, index, tuple(parameter.shape)
-        self.dtype = torch.float64 if parameter.dtype == torch.float64 else torch.float32
+        self.dtype = wide(parameter.dtype)
         self.reductions: dict[Request, Reduction] = {}
         self.deferred: list[tuple[Form, ColumnRange]] = []
 
@@ -94,6 +95,17 @@ def add_bundle(accumulators: Sequence[Accumulator], form: Form, place: ColumnRan
 
 
 def stream(form: Form, place: ColumnRange, reductions: Sequence["Reduction"], scratch: Scratch) -> None:
+    # A device would read and write a running sum for each block, so a sum over samples goes by rows of the matrix.
+    most = chunk_size(form.device) // max(form.columns * form.n * form.shape[-1], 1) if len(form.shape) == 2 else 0
+    if form.device.type != "cpu" and 0 < most < form.shape[0] and all(r.takes_rows for r in reductions):
+        for rows in even_spans(form.shape[0], most):
+            if (part := form.rows(rows)) is None:
+                break
+            block = part.block(slice(0, form.columns), slice(0, form.n), scratch)
+            for reduction in reductions:
+                reduction.add_rows(block, rows, place)
+        else:
+            return
     for columns, samples, block in form.blocks(scratch):
         for reduction in reductions:
             reduction.add_block(block, columns, samples, place)
@@ -109,6 +121,8 @@ class Reduction:
     prefers_blocks = False  # True if it is cheaper from blocks, when those are produced anyway.
     knows_softmax = False  # True if it has `absorb_softmax`.
     takes_bundles = False  # True if it has `absorb_bundle`.
+    is_linear = False  # True if it is complex for a complex parameter.
+    takes_rows = False  # True if it has `add_rows`.
     is_sum = False  # True if it is a sum over samples in the parameter's shape, which can be sharded.
     value: Tensor | None = None
 
@@ -116,6 +130,8 @@ class Reduction:
         # Not the tally itself: a cycle would keep results alive until the next garbage collection.
         self.parameter, self.state, self.index = accumulator.parameter, accumulator.state, accumulator.index
         self.n, self.dtype = accumulator.state.n, accumulator.dtype
+        if self.dtype.is_complex and not self.is_linear:
+            self.dtype = self.dtype.to_real()
         self.result_shape = self.shape = accumulator.shape
 
     @property
@@ -136,6 +152,15 @@ class Reduction:
 
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
         raise NotImplementedError
+
+    def add_rows(self, block: Tensor, rows: slice, place: ColumnRange) -> None:
+        """Take some rows of a matrix, for all columns and samples."""
+        raise NotImplementedError
+
+    def rows_of_value(self, rows: slice) -> Tensor:
+        if self.value is None:
+            self.value = self.zeros(*self.shape)
+        return self.value[rows]
 
     def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
         """Take in the exact curvature of an output layer, in place of columns.

@@ -18,7 +18,7 @@ class HeldGradients(Reduction):
     They are held as factors or as they are, whichever is smaller.
     """
 
-    takes_one_column = takes_bundles = True
+    takes_one_column = takes_bundles = is_linear = True
     form: Form | None = None
     _bundle: tuple[Tensor, list[int], dict[int, Tensor]] | None = None  # Gradients, their parameters, and the sums.
 
@@ -31,7 +31,9 @@ class HeldGradients(Reduction):
             member._bundle = bundle
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
-        is_held = isinstance(form, Dense) or (not form.calls_nodes and form.held < form.n * form.size)
+        # Half-precision factors take two more products to be weighed, which is worth some memory.
+        room = form.n * form.size * self.dtype.itemsize / (2 if form.is_quick_to_multiply else 1)
+        is_held = isinstance(form, Dense) or (not form.calls_nodes and form.held < room)
         self.form = form if is_held else None
         return is_held
 
@@ -64,9 +66,11 @@ class HeldGradients(Reduction):
 class WeightedTotal(Reduction):
     """Σₙ wₙ gₙ, for weights that `weigh` can give as soon as this parameter's norms are known."""
 
-    takes_one_column = is_sum = True
+    takes_one_column = is_sum = is_linear = True
 
-    def __init__(self, accumulator: Accumulator, weigh: Callable[[int], Tensor], drops_zeros: bool) -> None:
+    def __init__(
+        self, accumulator: Accumulator, weigh: Callable[[int], Tensor], drops_zeros: Callable[[], bool]
+    ) -> None:
         super().__init__(accumulator)
         self._weigh, self._drops_zeros = weigh, drops_zeros
 
@@ -74,7 +78,7 @@ class WeightedTotal(Reduction):
         return True
 
     def after(self, form: Form) -> None:
-        self.value = weighted_total(form, self._weigh(self.index), self._drops_zeros, self)
+        self.value = weighted_total(form, self._weigh(self.index), self._drops_zeros(), self)
 
 
 def weighted_total(form: Form, weights: Tensor, drops_zeros: bool, reduction: Reduction) -> Tensor:

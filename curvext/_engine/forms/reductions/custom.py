@@ -58,6 +58,7 @@ class Reducer(Protocol):
     per_sample: bool
     is_linear: bool
     degree: float | None
+    _takes_half: bool
 
     def reduce(self, block: Block) -> Any: ...
     def reduce_outers(self, outers: Outers) -> Any: ...
@@ -87,6 +88,8 @@ def joined(pieces: list) -> Any:
 class Custom(Reduction):
     """Its result is the extension's state. Values are multiplied by `factor` first, and 0 stands for zeros."""
 
+    is_linear = True
+
     def __init__(self, accumulator: Accumulator, extension: Reducer, factor: float) -> None:
         super().__init__(accumulator)
         self.extension, self.factor, self.name = extension, factor, self.state.name_of(self.index)
@@ -114,9 +117,12 @@ class Custom(Reduction):
 
     def _whole(self, form: Form) -> tuple[Any] | None:
         """Return the state from the factors, if the extension takes them."""
+        if self.parameter.is_complex():
+            return None
         if isinstance(form, Indexed) and form.matrix[0] == self.shape[0]:
             state = self._ask("reduce_lookups", Outers(form.outputs, form.ids, True, self.parameter, self.name), form.n)
         elif isinstance(form, Outer) and self.shape and form.matrix[0] == self.shape[0]:
+            form = form if self.extension._takes_half else form.widened()
             outers = Outers(form.outputs, form.inputs, form.inputs_first, self.parameter, self.name)
             state = self._ask("reduce_outers", outers, form.n)
         elif isinstance(form, Convolution) and form.shape == form.kernel:

@@ -6,12 +6,13 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from curvext._engine.base.errors import warn
+from curvext._engine.base.errors import no_complex, warn
 from curvext._engine.base.parameter_set import NONE, ParameterSet
 from curvext._engine.forms.base import Dense, Form
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.factored import Factored
 from curvext._engine.forms.joined import Joined
+from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.kernels.memory import clone
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
@@ -74,6 +75,8 @@ class Factors(Reduction):
 
     def __init__(self, accumulator: Accumulator, setting: Setting) -> None:
         super().__init__(accumulator)
+        if self.parameter.is_complex():
+            raise no_complex(self.state.name_of(self.index), "Kronecker factors")
         self.setting, self.max_dim = setting, setting.recipe.max_dim
         # The sides that an ordinary layer would have, until a form shows the real ones.
         self.widths = (self.shape[0], prod(self.shape[1:])) if len(self.shape) > 1 else (prod(self.shape),)
@@ -112,7 +115,7 @@ class Factors(Reduction):
     ) -> None:
         def moments(side: Tensor) -> Tensor:
             rows = side.reshape(len(members), -1, side.shape[-1])
-            return rows.mT @ rows
+            return product(rows.mT, rows)
 
         for member, b in zip(members, moments(form.outputs if isinstance(form, Outer) else gradients()).unbind()):
             member.b = member.b or Moment(b.shape[0])

@@ -1,10 +1,11 @@
 """Inner products between all columns of all samples."""
 
-import torch
 from torch import Tensor
 
+from curvext._engine.base.torch.tensors import as_real, wide
 from curvext._engine.forms.base import Form
 from curvext._engine.forms.indexed import Indexed
+from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.kernels.memory import allocate, chunk_size, spans
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
@@ -44,14 +45,16 @@ class Kernel(Reduction):
         outputs = first.outputs.new_zeros(n, count, *first.outputs.shape[2:])
         for form, offset in self._forms:
             outputs[:, offset : offset + form.columns] = form.outputs.transpose(0, 1)  # type: ignore[attr-defined]
-        rows, kernel = outputs.flatten(0, 2), outputs.new_empty(self.result_shape)
+        rows, kernel = outputs.flatten(0, 2), self.zeros(*self.result_shape)
         for i in spans(n, chunk_size(self.device) // (n * (count * positions) ** 2 or 1)):
             if isinstance(first, Outer):
-                of_inputs = torch.einsum("nti,mui->ntmu", first.inputs[i], first.inputs)
+                of_inputs = product(first.inputs[i], first.inputs.flatten(0, 1).mH).unflatten(2, (n, positions))
             else:
                 of_inputs = first.ids[i, :, None, None] == first.ids
-            products = (outputs[i].flatten(0, 2) @ rows.T).view(i.stop - i.start, count, positions, n, count, positions)
-            kernel[i] = products.mul_(of_inputs[:, None, :, :, None]).sum((2, 5))
+            products = product(outputs[i].flatten(0, 2), rows.mH).view(
+                i.stop - i.start, count, positions, n, count, positions
+            )
+            kernel[i] = products.mul_(of_inputs[:, None, :, :, None]).sum((2, 5)).real
         return kernel
 
     def _by_tiles(self) -> Tensor:
@@ -67,11 +70,13 @@ class Kernel(Reduction):
 
     def _rows(self, tile: slice) -> Tensor:
         """Return the gradients of some samples, `[n · V, size]`."""
-        rows = allocate((tile.stop - tile.start, self.result_shape[1], *self.shape), self.dtype, self.device)
+        rows = allocate(
+            (tile.stop - tile.start, self.result_shape[1], *self.shape), wide(self.parameter.dtype), self.device
+        )
         if sum(form.columns for form, _ in self._forms) < self.result_shape[1]:
             rows.zero_()
         for form, offset in self._forms:
             part = form if len(rows) == self.n else form.picked(range(tile.start, tile.stop))
             for columns, samples, block in part.blocks(self.scratch):
                 rows[samples, offset + columns.start : offset + columns.stop] = block.transpose(0, 1)
-        return rows.view(rows.shape[0] * rows.shape[1], -1)
+        return as_real(rows).view(rows.shape[0] * rows.shape[1], -1)

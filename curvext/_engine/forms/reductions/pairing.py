@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.base import Form, squared_lengths
+from curvext._engine.forms.base import Form
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.joined import Joined
 from curvext._engine.forms.kernels.moment import Moment
+from curvext._engine.forms.kernels.squares import squared_lengths
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.sliced import Sliced
 

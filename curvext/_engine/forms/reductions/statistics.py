@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 
 from curvext._engine.base.cache import on_device
-from curvext._engine.base.torch.state import is_tracing
-from curvext._engine.forms.base import Form, squared_lengths
-from curvext._engine.forms.kernels.matmul import outruns_autograd
+from curvext._engine.base.torch.tensors import as_real
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.kernels.matmul import outruns_autograd, products_are_rounded
 from curvext._engine.forms.kernels.memory import Scratch, allocate, clone, library_chunk_size, output, spans
+from curvext._engine.forms.kernels.squares import squared_lengths, squares, sum_of_squares
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction, stream
 
 _MOST_CANCELLATION = 2**7  # Of a squared norm, which then keeps five digits in float32.
 _TILE = 2**25  # Elements of the gradients that are multiplied at once. Two tiles are held.
 _LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
+_LONG_ROWS = 512  # Positions.
+
+
+def _cancel(norms: Tensor, scales: Tensor) -> Tensor:
+    return ((2 if products_are_rounded() else _MOST_CANCELLATION) * norms < scales).any()
 
 
 def _single_gradients(block: Tensor) -> Sequence[Tensor]:
@@ -31,13 +37,20 @@ def _single_gradients(block: Tensor) -> Sequence[Tensor]:
 class Total(Reduction):
     """Σₙ gₙ."""
 
-    prefers_blocks = takes_one_column = is_sum = True
+    prefers_blocks = takes_one_column = takes_rows = is_sum = is_linear = True
+    is_given = False  # Whether another reduction finds it on its way, and sets `value`.
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
-        self.value = form.total()
-        return self.value is not None
+        self.value = None if self.is_given else form.total()
+        return self.is_given or self.value is not None
+
+    def add_rows(self, block: Tensor, rows: slice, place: ColumnRange) -> None:
+        if not self.is_given:
+            self.rows_of_value(rows).add_(block.sum((0, 1)))
 
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        if self.is_given:
+            return
         gradients = _single_gradients(block)
         for gradient in gradients:
             self.accumulate(clone(gradient) if self.value is None else gradient)
@@ -48,7 +61,9 @@ class Total(Reduction):
 def add_with_total(accumulator: Accumulator, form: Form) -> Tensor | None:
     """Add the gradient's form, and return Σₙ gₙ if that comes cheaper than from autograd."""
     total = accumulator.reductions.get((Total, ())) or Total(accumulator)
-    accumulator.add(form, ColumnRange(), None if total.users else total)
+    # Tensor cores multiply short rows again in less time than it takes to read their blocks.
+    is_worth_reading = not form.is_quick_to_multiply or form.positions >= _LONG_ROWS  # type: ignore[attr-defined]
+    accumulator.add(form, ColumnRange(), total if is_worth_reading and not total.users else None)
     if (
         total.value is None
         and isinstance(form, Outer)
@@ -71,7 +86,7 @@ class Norms(Reduction):
         self.value = form.norms()
         if self.value is None and self.state.can_look(form) and (found := form.norms_by_grams()):
             self.value, scale = found
-            self.state.redo_if((_MOST_CANCELLATION * self.value < scale).any(), partial(self._by_blocks, form))
+            self.state.redo_if(_cancel(self.value, scale), partial(self._by_blocks, form))
         return self.value is not None
 
     @classmethod
@@ -87,8 +102,8 @@ class Norms(Reduction):
         stream(form, ColumnRange(), [self], self.scratch)
 
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
-        rows = block.reshape(samples.stop - samples.start, -1 if block.numel() else 0)
-        norms = rows[0].dot(rows[0]) if rows.shape[0] == 1 < self.n else squared_lengths(rows)
+        rows = as_real(block).reshape(samples.stop - samples.start, -1 if block.numel() else 0)
+        norms = rows[0].dot(rows[0]) if rows.shape[0] == 1 < self.n and rows.is_cpu else squared_lengths(rows)
         if rows.shape[0] == self.n:
             self.value = norms
         else:
@@ -112,7 +127,7 @@ class Dots(Reduction):
             return True
         self.value = dots
         if scale is not None:
-            self.state.redo_if((_MOST_CANCELLATION * dots.diagonal() < scale).any(), partial(self._by_tiles, form))
+            self.state.redo_if(_cancel(dots.diagonal(), scale), partial(self._by_tiles, form))
         return True
 
     def _by_tiles(self, form: Form) -> None:
@@ -120,10 +135,10 @@ class Dots(Reduction):
         dots, other_scratch = self.zeros(self.n, self.n), Scratch()
         tiles = list(spans(self.n, _TILE // max(form.footprint, 1)))
         for i, tile in enumerate(tiles):
-            held = form.block(slice(0, 1), tile, self.scratch).reshape(tile.stop - tile.start, -1)
+            held = as_real(form.block(slice(0, 1), tile, self.scratch)).reshape(tile.stop - tile.start, -1)
             dots[tile, tile] = held @ held.T
             for other in tiles[i + 1 :]:
-                products = held @ form.block(slice(0, 1), other, other_scratch).reshape(-1, held.shape[1]).T
+                products = held @ as_real(form.block(slice(0, 1), other, other_scratch)).reshape(-1, held.shape[1]).T
                 dots[tile, other], dots[other, tile] = products, products.T
         self.value = dots
 
@@ -135,14 +150,14 @@ class _SumOverColumns(Reduction):
     knows_softmax = True
 
     def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
-        squared = diagonal.like(diagonal.outputs, diagonal.inputs.square()) if isinstance(diagonal, Outer) else diagonal
+        squared = diagonal.like(diagonal.outputs, squares(diagonal.inputs)) if isinstance(diagonal, Outer) else diagonal
         self.accumulate(self.evaluate(squared))
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
         if isinstance(form, Outer) and form.positions == 1:
-            outputs = form.outputs.square() if form.columns == 1 else form.outputs.square().sum(0, keepdim=True)
+            outputs = squares(form.outputs) if form.columns == 1 else squares(form.outputs).sum(0, keepdim=True)
             if self.pending is None:
-                self.pending = form.like(outputs if place.sign > 0 else -outputs, form.inputs)
+                self.pending = form.like(outputs if place.sign > 0 else -outputs, squares(form.inputs))
             else:
                 self.pending.outputs.add_(outputs, alpha=place.sign)
             return True
@@ -156,21 +171,21 @@ class _SumOverColumns(Reduction):
     def result(self) -> Tensor:
         if (pending := self.pending) is not None:
             self.pending = None
-            self.accumulate(self.evaluate(pending.like(pending.outputs, pending.inputs.square())))
+            self.accumulate(self.evaluate(pending))
         return super().result()
 
 
 class Squares(_SumOverColumns):
     """Σᵥₙ g²."""
 
-    is_sum = takes_bundles = True
+    is_sum = takes_bundles = takes_rows = True
 
     @classmethod
     def absorb_bundle(
         cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
     ) -> None:
-        for member, squares in zip(members, gradients().square().sum(1).unbind()):
-            member.accumulate(squares, place.sign)
+        for member, own in zip(members, sum_of_squares(gradients(), (1,)).unbind()):
+            member.accumulate(own, place.sign)
 
     def evaluate(self, squared: Form) -> Tensor:
         total = squared.total()
@@ -179,11 +194,17 @@ class Squares(_SumOverColumns):
 
     def mean(self) -> Tensor:
         """Return the result over N, as a tensor of its own."""
-        if (pending := self.pending) is not None and self.value is None and self.users == 1:
-            return self.evaluate(pending.like(pending.outputs / self.n, pending.inputs.square())).to(self.dtype)
+        if (pending := self.pending) is not None and self.value is None:
+            return self.evaluate(pending.like(pending.outputs / self.n, pending.inputs)).to(self.dtype)
         return torch.div(self.result(), self.n, out=output(self.shape, self.result()))
 
+    def add_rows(self, block: Tensor, rows: slice, place: ColumnRange) -> None:
+        self.rows_of_value(rows).add_(sum_of_squares(block, (0, 1)), alpha=place.sign)
+
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
+        if not block.is_cpu or block.is_complex():
+            self.accumulate(sum_of_squares(block, (0, 1)), place.sign)
+            return
         gradients = _single_gradients(block)
         for gradient in gradients:
             if self.value is None:
@@ -209,14 +230,16 @@ class SampleSquares(_SumOverColumns):
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
         if self.value is None:
             self.value = allocate(self.result_shape, self.dtype, self.device).zero_()
-        if len(block) == 1:
+        if len(block) == 1 and not block.is_complex():
             self.value[samples].addcmul_(block[0], block[0], value=place.sign)
         else:
-            self.value[samples].add_(block.square().sum(0), alpha=place.sign)
+            self.value[samples].add_(sum_of_squares(block, (0,)), alpha=place.sign)
 
 
 class Stack(Reduction):
     """g itself, `[V, N, *shape]`, for all samples or for some. With `by_sample` it is stored as `[N, V, *shape]`."""
+
+    is_linear = True
 
     def __init__(
         self, accumulator: Accumulator, columns: int, samples: Sequence[int] | None, by_sample: bool = False
@@ -267,49 +290,3 @@ class Stack(Reduction):
         if self.value is not None and self.missing:
             self.value.index_fill_(0, on_device(sorted(self.missing), self.device), 0)
         return super().result() if self.value is None else self.value
-
-
-class Powers(Reduction):
-    """Σₙ gₙᵏ in float64, in which a difference of two such sums keeps the digits of float32."""
-
-    takes_one_column = is_sum = True
-
-    def __init__(self, accumulator: Accumulator, exponent: int) -> None:
-        super().__init__(accumulator)
-        self.dtype, self._exponent = torch.float64, exponent
-
-    def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
-        self.accumulate(block.double().pow(self._exponent).sum((0, 1)))
-
-
-class VarianceReduction(Reduction):
-    """The variance of gₙ over n, as Σg²/N − ḡ² unless that loses too many digits."""
-
-    takes_one_column = True
-
-    def __init__(self, accumulator: Accumulator) -> None:
-        super().__init__(accumulator)
-        self.squares, self.total = accumulator.need((Squares, ())), accumulator.need((Total, ()))
-
-    def add_form(self, form: Form, place: ColumnRange) -> bool:
-        return True
-
-    def after(self, form: Form) -> None:
-        if self.n == 1 or not prod(self.shape):
-            return
-        if not self.state.can_look(form) or is_tracing():
-            self._by_deviations(form)
-            return
-        total, least = self.total.result(), torch.finfo(self.dtype).eps ** 0.5  # Of the variance, as a share of ḡ².
-        margin = self.squares.mean().addcmul_(total, total, value=-(1 + least) / self.n**2)
-        loses_digits = margin.detach().min() < 0
-        self.value = margin.addcmul_(total, total, value=least / self.n**2)
-        self.state.redo_if(
-            loses_digits, partial(self._by_deviations, form, total / self.n if not total.is_cpu else None)
-        )
-
-    def _by_deviations(self, form: Form, mean: Tensor | None = None) -> None:
-        """`mean` is a copy for later: by then autograd may have added to the total, which it was given."""
-        self.value, mean = None, self.total.result() / self.n if mean is None else mean
-        for *_, block in form.blocks(self.scratch):
-            self.accumulate((block - mean).square().sum((0, 1)) / self.n)

@@ -42,4 +42,5 @@ def _tiles(op: Op) -> Shape:
 @rule("broadcast", [kinds.EXPAND], row_axes=_broadcast_axes)
 @rule("broadcast", [kinds.REPEAT], view=_tiles, row_axes=lambda op, slot: tuple(range(0, 2 * len(op.shape), 2)))
 def copies(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+    cotangent = cotangent if op.input(slot).dtype.is_complex else cotangent.real
     return Dense(rows.summed(cotangent)).reshaped(op.input(slot).shape)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.nodes import signed
-from curvext._engine.forms.base import Dense, Form, Lazy
+from curvext._engine.base.torch.tensors import as_real
+from curvext._engine.forms.base import Dense, Form, Lazy, Rearranged
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size
 from curvext._engine.forms.sliced import Sliced
 from curvext._engine.graph.calls import Cotangents
@@ -57,6 +58,11 @@ def through_shared(op: LiveOp, slot: int, forms: Sequence[Form | None]) -> Form:
         and op.permutation() == (0, 2, 1)
     ):
         return form.each(lambda part: part.transposed())
+    if op.kind == kinds.VIEW_AS_COMPLEX:
+        return Rearranged(form, shape, as_real)
+    if op.kind in kinds.REORDER:
+        back = [2 + op.permutation().index(axis) for axis in range(len(shape))]
+        return Rearranged(form, shape, lambda block: block.permute(0, 1, *back))
     rule = find_rule(op, slot)
     if (
         rule

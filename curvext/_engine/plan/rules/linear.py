@@ -1,13 +1,12 @@
 """Matrix products: `nn.Linear`, `F.linear`, `x @ W` and whatever else is built on them."""
 
-import torch
 from torch import Tensor
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.tensors import at_least_float32
-from curvext._engine.forms.base import Dense, Form, Lazy
-from curvext._engine.forms.kernels.memory import Scratch
+from curvext._engine.forms.base import Dense, Form
 from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.stacked import Stacked
 from curvext._engine.graph.ops import LiveOp, Op, Shape
 from curvext._engine.graph.vjps import is_bilinear, matrix_operands, scaled
 from curvext._engine.plan.rules.rule import all_but_last, first_axis, rule
@@ -26,7 +25,7 @@ def _row_axis(op: Op, slot: int) -> Shape:
 def _sides(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     names, coefficient = matrix_operands(op)
     (other,) = (name for operand, name in names.items() if operand != slot)
-    return rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense())
+    return rows.cotangents(scaled(cotangent, coefficient)), rows.inputs(op.saved(other).to_dense().conj())
 
 
 def _left_operand(op: Op, slot: int) -> tuple[str] | None:
@@ -47,20 +46,14 @@ def weight(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
 @rule("linear", [kinds.BADDBMM], (1, 2), row_axes=_row_axis, factored=True)
 def stacked_weights(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     (outputs, inputs), on_the_right = _sides(op, slot, cotangent, rows), _is_on_the_right(op, slot)
-    first = Outer(outputs[..., 0, :], inputs[..., 0, :], rows.counts, inputs_first=on_the_right)
     if op.shape[0] == 1:  # As einsum writes a plain product.
-        return first.reshaped(op.input(slot).shape)
-
-    def block(columns: slice, samples: slice, scratch: Scratch) -> Tensor:
-        operands = at_least_float32(outputs[columns, samples]), at_least_float32(inputs[samples])
-        return torch.einsum("vntgo,ntgi->vngio" if on_the_right else "vntgo,ntgi->vngoi", *operands)
-
-    return Lazy(first, op.input(slot).shape, block)
+        return Outer(outputs[..., 0, :], inputs[..., 0, :], rows.counts, on_the_right).reshaped(op.input(slot).shape)
+    return Stacked(inputs[None], outputs) if on_the_right else Stacked(outputs, inputs[None])
 
 
 @rule("linear", [kinds.MV], (1,), row_axes=first_axis)
 def vector(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
-    return Dense(rows.summed(cotangent[..., None] * op.saved("self")))
+    return Dense(rows.summed(cotangent[..., None] * op.saved("self").conj()))
 
 
 @rule("linear", [kinds.LINEAR], (1,), row_axes=all_but_last, factored=True)

@@ -1,6 +1,7 @@
 """The scale and shift of normalisation layers. Torch writes instance norm as a batch norm over N·C channels."""
 
 from collections.abc import Callable
+from math import prod
 
 import torch
 from einops import rearrange
@@ -9,10 +10,11 @@ from torch import Tensor
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.forms.base import Dense, Form
+from curvext._engine.forms.kernels.matmul import on_tensor_cores
 from curvext._engine.graph.ops import LiveOp, Op, Shape
 from curvext._engine.graph.vjps import epsilon_of
 from curvext._engine.plan.rules.rule import all_but_channels, rule
-from curvext._engine.samples.rows import Rows
+from curvext._engine.samples.rows import OwnedRows, Rows
 
 
 def _before_normalized(op: Op, slot: int) -> Shape:
@@ -25,6 +27,8 @@ def _reading(*names: str) -> Callable[[Op, int], tuple[str, ...]]:
 
 def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> Tensor:
     """Return (x − mean) / deviation from the statistics that the node saved, which broadcast to x."""
+    if x.itemsize < inverse_deviation.itemsize and mean is not None and not torch.is_grad_enabled():
+        return torch.addcmul(-mean * inverse_deviation, x, inverse_deviation)  # One pass, and x has few digits to lose.
     x = at_least_float32(x)
     if not torch.is_grad_enabled():
         return x * inverse_deviation if mean is None else (x - mean).mul_(inverse_deviation)
@@ -65,14 +69,26 @@ def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
 
 
+def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
+    """Torch's fused kernel reads both tensors once. It gives each row's gradient if the rows pose as more channels."""
+    tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
+    mean, variance = (op.saved(name).float().repeat(op.shape[0]) for name in ("running_mean", "running_var"))
+    options = False, epsilon_of(op), (False, True, False)
+    found = torch.ops.aten.native_batch_norm_backward(*tensors, variance, mean, variance, mean[:0], mean[:0], *options)
+    return found[1].view(*op.shape[:2], *[1] * (len(op.shape) - 2))
+
+
 @rule("batch norm", kinds.BATCH_NORM, (1,), row_axes=all_but_channels)
-def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
     def per_channel(name: str) -> Tensor:
         return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
 
+    is_by_rows = not op.options["training"] and set(rows.owners.axes) <= {0} and prod(op.shape) > 0
+    if is_by_rows and cotangent.dtype == op.dtypes[0] and on_tensor_cores(cotangent):
+        return Dense(rows.summed(torch.stack([_batch_norm_by_row(op, column) for column in cotangent])))
     if op.options["training"]:
         standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
     else:
-        variance = per_channel("running_var") + epsilon_of(op)
-        standardized = (op.saved("input") - per_channel("running_mean")) * variance.rsqrt()
+        variance = at_least_float32(per_channel("running_var")) + epsilon_of(op)
+        standardized = (op.saved("input") - at_least_float32(per_channel("running_mean"))) * variance.rsqrt()
     return Dense(rows.summed(cotangent * standardized))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from curvext._engine.base.torch.kinds import ADDMM, BADDBMM, BMM, EXPAND, MM, MV, POINTWISE, REPEAT
 from curvext._engine.forms.base import Form
 from curvext._engine.graph.ops import LiveOp, Op, Shape
 
@@ -40,6 +41,7 @@ class Rule:
     reads_all_outputs: bool = False
 
 
+_TAKE_COMPLEX = POINTWISE | {MM, ADDMM, BMM, BADDBMM, MV, EXPAND, REPEAT}
 _RULES: dict[tuple[str, int | None], Rule] = {}
 
 
@@ -54,7 +56,9 @@ def rule(name: str, kinds: Iterable[str], slots: Iterable[int | None] = (None,),
 
 
 def find_rule(op: Op, slot: int) -> Rule | None:
-    return None if op.dtypes[0].is_complex else _RULES.get((op.kind, slot)) or _RULES.get((op.kind, None))
+    if op.dtypes[0].is_complex and op.kind not in _TAKE_COMPLEX:
+        return None
+    return _RULES.get((op.kind, slot)) or _RULES.get((op.kind, None))
 
 
 def first_axis(op: Op, slot: int) -> Shape:
