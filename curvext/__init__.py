@@ -4,6 +4,7 @@ from curvext import extensions, influence, kronecker
 from curvext._engine.base.errors import AssumptionWarning, SlowPathWarning, UnsupportedError
 from curvext._engine.drivers.compile.step import compile_step
 from curvext._engine.drivers.datasets.accumulate import accumulate
+from curvext._engine.graph.head import linear_cross_entropy
 from curvext._engine.hooks import disable, extend, samples, unextend
 from curvext._engine.plan.explanation import explain
 from curvext._engine.plan.rules.user import register_rule
@@ -27,6 +28,7 @@ __all__ = [
     "extract",
     "influence",
     "kronecker",
+    "linear_cross_entropy",
     "memory_cleanup",
     "register_rule",
     "samples",

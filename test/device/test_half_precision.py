@@ -1,7 +1,7 @@
 """Half-precision operands keep every digit: results equal those of float64 arithmetic on the same operands."""
 
-from functools import partial
 from copy import deepcopy
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -77,9 +77,11 @@ def test_a_tied_table_by_rows(extension, device):
 
 def test_variance_where_products_round_their_operands(monkeypatch, request):
     """As with TF32. The variance is a thousandth of the mean's square."""
-    request.addfinalizer(partial(setattr, matmul := torch.backends.cuda.matmul, "fp32_precision", matmul.fp32_precision))
+    request.addfinalizer(
+        partial(setattr, matmul := torch.backends.cuda.matmul, "fp32_precision", matmul.fp32_precision)
+    )
     matmul.fp32_precision = "tf32"
-    monkeypatch.setattrtorch.Tensor, "mm", lambda a, b: a.half().float() @ b.half().float())
+    monkeypatch.setattr(torch.Tensor, "mm", lambda a, b: a.half().float() @ b.half().float())
     x, cotangent = 1 + torch.randn(6, 5) / 30, torch.ones(6, 3)
     (found,) = result(nn.Linear(5, 3, bias=False), x, cotangent, ext.Variance())
     assert_close(found, x.var(0, False).expand(3, -1), rtol=1e-4, atol=0)

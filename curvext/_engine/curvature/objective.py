@@ -15,10 +15,11 @@ from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.curvature.blocks import BlockRoot, Blocks, Inseparable
 from curvext._engine.curvature.hessian import Curvature
-from curvext._engine.curvature.softmax import SoftmaxRoot, softmax_in
+from curvext._engine.curvature.softmax import HeadRoot, SoftmaxRoot, softmax_in
 from curvext._engine.curvature.sqrt import Columns, HessianSqrt, widths_of
 from curvext._engine.forms.kernels.memory import chunk_size
 from curvext._engine.graph.calls import Cotangents
+from curvext._engine.graph.head import saved_by
 from curvext._engine.graph.ops import Edge, Op
 from curvext._engine.graph.second_order import NoSecondDerivative
 from curvext._engine.graph.sweep import Step, add_into, sweep
@@ -45,6 +46,10 @@ def acts_elementwise(op: Op, edges: Sequence[Edge]) -> bool:
     )
 
 
+def _class_axis(softmax: Op) -> int:
+    return 1 if softmax.kind == kinds.HEAD_LOSS else softmax.axes("dim", len(softmax.shape))[0]
+
+
 def require_predictions(graph: ModelGraph, cut: Cut, bends: bool = True) -> None:
     """Refuse if the model has no end before the loss. With `bends`, warn if the loss has no curvature."""
     if (op := cut.late) is not None:
@@ -56,7 +61,8 @@ def require_predictions(graph: ModelGraph, cut: Cut, bends: bool = True) -> None
     if bends and cut.predictions and not cut.softmaxes and all(op.kind in kinds.PIECEWISE_AFFINE for op in cut.curved):
         warn(
             "The loss is linear in the predictions, at least piecewise, so its Gauss-Newton matrix is zero. If the "
-            "model computes its own loss, have it return the predictions, or use one of torch's losses inside it."
+            "model computes its own loss, have it return the predictions, or use one of torch's losses inside it. "
+            "For a fused head, use curvext.linear_cross_entropy."
         )
 
 
@@ -114,7 +120,7 @@ class Objective:
 
         def add_softmax(op: Op, cotangents: Cotangents) -> None:
             if op in self.cut.softmaxes and cotangents[0] is not None:
-                first = softmaxes.setdefault((op.input(0), op.axes("dim", len(op.shape))), op)
+                first = softmaxes.setdefault((op.input(0), _class_axis(op)), op)
                 add_into(coefficients, first, cotangents[0][0])
 
         with torch.no_grad():
@@ -129,10 +135,12 @@ class Objective:
         return self._widths[exactly]
 
     def _softmax_root(self, op: Op, cotangent: Tensor) -> HessianSqrt:
-        (axis,) = op.axes("dim", len(op.shape))
+        axis = _class_axis(op)
         if (row_owners := self._row_owners(op.input(0), axis)) is None:
             raise self._inseparable()
         with KeepRecomputed():
+            if op.kind == kinds.HEAD_LOSS:
+                return HeadRoot(op.input(0), saved_by(self.graph[op]), cotangent, row_owners)
             log_p = self.graph[op].saved("result").detach().movedim(axis, -1)
         return SoftmaxRoot(op.input(0), axis, log_p, -at_least_float32(cotangent).sum(axis), row_owners)
 

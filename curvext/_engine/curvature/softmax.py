@@ -8,11 +8,14 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._engine.base.cache import cached
 from curvext._engine.curvature.sqrt import Columns, HessianSqrt
+from curvext._engine.forms.head import rows_at_once
 from curvext._engine.forms.kernels.memory import library_chunk_size, output, spans
+from curvext._engine.graph.head import Saved
 from curvext._engine.graph.ops import Edge, Shape
 from curvext._engine.samples.codes import noise
 from curvext._engine.samples.owners import Owners
@@ -69,6 +72,24 @@ class SoftmaxRoot(HessianSqrt):
         total = (p * -self.weights[:, None]).T @ p
         total.diagonal().copy_(self.diagonal().sum(0))
         return total
+
+
+class HeadRoot(SoftmaxRoot):
+    """For `linear_cross_entropy`. Sampled columns need no logits in memory, and exact ones make them."""
+
+    def __init__(self, edge: Edge, saved: Saved, weights: Tensor, row_owners: Owners) -> None:
+        stand_in = weights.new_zeros(()).expand(edge.shape)
+        super().__init__(edge, 1, stand_in, weights.where(saved.counts, 0), row_owners)
+        self._saved = saved
+
+    def log_rows(self, rows: slice = slice(None)) -> Tensor:
+        return F.linear(self._saved.inputs[rows], *self._saved[1:3]).log_softmax(1, self.weights.dtype)
+
+    def sampled(self, sign: int, count: int, scale: float) -> Columns:
+        draws = torch.rand(len(self.weights), count, dtype=self.weights.dtype, device=self.weights.device)
+        chunks = spans(len(draws), rows_at_once(len(draws), self._saved.weight))
+        labels = torch.cat([_invert(self.log_rows(rows).exp_(), draws[rows]) for rows in chunks])
+        return {self.edge: self._saved.columns((scale * self.scales(sign)).expand(count, -1), labels.T)}
 
 
 @cached

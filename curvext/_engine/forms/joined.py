@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from curvext._engine.forms.base import Dense, Form
+from curvext._engine.forms.head import HeadForm
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.kernels.memory import Scratch
 from curvext._engine.forms.outer import Outer
@@ -28,7 +29,7 @@ class Joined(Form):
     def block(self, columns: slice, samples: slice, scratch: Scratch) -> Tensor:
         first, *others = self.parts
         block = first.block(columns, samples, scratch)
-        if not isinstance(first, Outer | Indexed):  # It may be a view of something that must stay as it is.
+        if not isinstance(first, Outer | Indexed | HeadForm):  # It may be a view of something that must stay as it is.
             block = block.clone()
         return reduce(lambda block, part: part.add_to(block, columns, samples), others, block)
 
@@ -56,7 +57,7 @@ class Joined(Form):
         return Joined([part.picked(samples) for part in self.parts])
 
     def total(self, weights: Tensor | None = None) -> Tensor | None:
-        if not all(isinstance(part, Outer | Indexed) for part in self.parts):
+        if not all(isinstance(part, Outer | Indexed | HeadForm) for part in self.parts):
             return None
         return reduce(Tensor.add_, (part.total(weights) for part in self.parts))  # type: ignore[arg-type,misc]
 

@@ -59,7 +59,7 @@ class Op:
         for edge in filter(None, inputs):
             edge.op.read.add(edge.output)
         self.in_python = is_written_in_python(node_type)
-        self.is_foreign = not nodes.is_built_in(node_type) and self.kind not in (*kinds.PASS_THROUGH, kinds.RECURRENCE)
+        self.is_foreign = not nodes.is_built_in(node_type) and self.kind not in (*kinds.PASS_THROUGH, *kinds.OURS)
         hides_state = self.in_python or self.is_foreign or self.kind in (kinds.IN_PLACE_ON_VIEW, *kinds.NO_DERIVATIVE)
         self.ignores_values = not hides_state and not nodes.tensor_names(node_type)  # Its derivative does.
         self.reach, self.has_data = NONE, False

@@ -43,7 +43,8 @@ def require_twice_differentiable(graph: Graph, ops: Iterable[Op]) -> None:
         warn(
             f"The autograd function {', '.join(sorted(doubtful))} keeps tensors that have no graph, so its curvature "
             "through them is assumed to be zero, as autograd does. If it computed them from its inputs, as a fused "
-            "loss does with its gradient, the result lacks a term: write it with plain torch operations.",
+            "loss does with its gradient, the result lacks a term: write it with plain torch operations, or use "
+            "curvext.linear_cross_entropy for a head.",
             AssumptionWarning,
         )
 

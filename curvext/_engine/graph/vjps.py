@@ -16,6 +16,7 @@ from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.nodes import signed
 from curvext._engine.forms.kernels.matmul import matmul
 from curvext._engine.forms.kernels.memory import even_spans, library_chunk_size, output
+from curvext._engine.graph.head import through_head, through_loss
 from curvext._engine.graph.ops import LiveOp, Op
 
 
@@ -149,6 +150,8 @@ VJPS: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.MUL: _product,
     kinds.ADD: lambda op, slot, cotangent: scaled(cotangent, op.options["alpha"] if slot else 1),
     kinds.CAST: _cast,
+    kinds.HEAD: through_head,
+    kinds.HEAD_LOSS: through_loss,
     kinds.VIEW_AS_REAL: lambda op, slot, cotangent: torch.complex(*cotangent.unbind(-1)),  # Torch's needs alignment.
     kinds.RELU: _relu,
     kinds.WEIGHT_NORM: weight_norm,

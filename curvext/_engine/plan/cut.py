@@ -12,7 +12,7 @@ from curvext._engine.graph.ops import Op, Shape, below
 from curvext._engine.graph.sweep import Step
 from curvext._engine.plan.model_graph import ModelGraph
 
-_NAMED_LOSSES = kinds.ELEMENTWISE_LOSS | kinds.NEGATIVE_LOG_LIKELIHOOD
+_NAMED_LOSSES = kinds.ELEMENTWISE_LOSS | kinds.NEGATIVE_LOG_LIKELIHOOD | {kinds.HEAD_LOSS}
 
 
 class Cut:
@@ -49,7 +49,7 @@ class Cut:
             self.steps.append((op, slots))
             self.penalties += [op.input(slot) for slot in op.live_slots if slot not in slots]
             read += [op.input(slot) for slot in slots]
-            if op.kind == kinds.LOG_SOFTMAX and op not in bent and op.input(0).op in self._inside:
+            if op.kind in (kinds.LOG_SOFTMAX, kinds.HEAD_LOSS) and op not in bent and op.input(0).op in self._inside:
                 self.softmaxes.append(op)
             elif not op.is_affine:
                 self.curved.append(op)
@@ -66,7 +66,7 @@ class Cut:
         for op in self._loss():
             if op.kind in kinds.ELEMENTWISE_LOSS:
                 self._stop_at(op.sources)
-            elif op.kind == kinds.LOG_SOFTMAX and op not in bent:
+            elif op.kind == kinds.HEAD_LOSS or (op.kind == kinds.LOG_SOFTMAX and op not in bent):
                 below(op.sources, self._inside)
             elif op.kind in kinds.NEGATIVE_LOG_LIKELIHOOD and _logits(op.input(0).op) is not op.input(0).op:
                 self._stop_at(op.sources)

@@ -9,6 +9,7 @@ from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.nodes import signed
 from curvext._engine.graph.guards import Guard, GuardRecorder, still_hold
+from curvext._engine.graph.head import saved_by
 from curvext._engine.graph.ops import Op
 from curvext._engine.graph.sweep import vjp
 from curvext._engine.plan.cut import Cut
@@ -66,6 +67,8 @@ def _kept_terms(graph: ModelGraph, op: Op, slot: int) -> Owners | None:
     with KeepRecomputed(), torch.no_grad():
         if op.kind in kinds.NEGATIVE_LOG_LIKELIHOOD and op.shape:
             kept = graph[op].saved("target") != signed(op.options["ignore_index"])
+        elif op.kind == kinds.HEAD_LOSS:
+            kept = saved_by(graph[op]).counts
         elif op.kind in kinds.SWITCHES and op.input(slot).shape == op.shape and len(op.sources) == 1:
             (slopes,) = vjp(graph[op], [torch.ones(1, *op.shape, dtype=op.dtypes[0], device=op.device)], [slot])
             kept = None if slopes is None else slopes[0] != 0

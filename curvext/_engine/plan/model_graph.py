@@ -23,7 +23,7 @@ from curvext._engine.graph.second_order import NoSecondDerivative
 from curvext._engine.samples.record.marks import whole_model
 from curvext._engine.samples.record.notes import NOTES, Call, Entry, Note, Returned, Scored
 
-_INPUT_SLOT = {kinds.MM: 0, kinds.ADDMM: 1, kinds.CONVOLUTION: 0, kinds.LINEAR: 0}
+_INPUT_SLOT = {kinds.MM: 0, kinds.ADDMM: 1, kinds.CONVOLUTION: 0, kinds.LINEAR: 0, kinds.HEAD: 0}
 
 
 class Marks(NamedTuple):

@@ -248,8 +248,8 @@ class _Planner:
         if (late := self.cut.late or op) is not None:
             names = self.graph.names_in(reach_of(Edge(s, 0) for s in [late, *late.sources] if not s.has_data))
             remedy = (
-                "A custom function takes it and returns the reduced loss, as a fused or chunked head does. Compute the "
-                "logits and the loss with ordinary operations"
+                "A custom function takes it and returns the reduced loss, as a fused or chunked head does. Use "
+                "curvext.linear_cross_entropy, or ordinary operations"
                 if late.is_foreign
                 else "Apply it to each sample's loss before the reduction"
             )

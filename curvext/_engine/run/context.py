@@ -23,6 +23,7 @@ from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.results import remove_results
 from curvext._engine.run.run import Run
 from curvext._engine.run.sharded import ShardedRun
+from curvext._engine.samples.record.head import chunked_head, is_chunked_head
 
 # What each way to start a backward pass calls its roots and their cotangents.
 _ENTRY_POINTS: dict[Callable, tuple[str, str]] = {
@@ -78,8 +79,10 @@ class extract(Interceptor):  # noqa: N801
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func not in _ENTRY_POINTS or is_transforming():
+        if torch.compiler.is_compiling() or is_transforming():
             return func(*args, **kwargs)
+        if func not in _ENTRY_POINTS:
+            return (chunked_head if is_chunked_head(func, args, kwargs) else func)(*args, **kwargs)
         with unintercepted() as outer:
             call = _parse(func, dict(zip(_NAMES[func], args)) | kwargs)
             outer = [mode for mode in outer if isinstance(mode, extract)]

@@ -265,7 +265,8 @@ class Run:
                 self.report_slow(
                     use.edge.op.reach,
                     f"{use.why_slow} in {self.graph.locate(use.op)}, so it takes a pass per sample; write it with "
-                    "matrix products and broadcasting, or give the layer a rule with register_rule",
+                    "matrix products and broadcasting, or give the layer a rule with register_rule"
+                    + ("; for a fused head, use curvext.linear_cross_entropy" if use.op.is_foreign else ""),
                 )
         if self._slow:
             reasons = dict.fromkeys(self._slow.values())

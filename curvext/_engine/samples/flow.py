@@ -109,7 +109,7 @@ def alignment(op: Op, slot: int) -> Alignment | None:
         return (0, None) if slot == min(matrix_operands(op)[0]) else (None, 1)
     if kind in (kinds.BMM, kinds.BADDBMM):
         return (0, None, 2) if slot == len(op.inputs) - 1 else (0, 1, None)
-    if kind == kinds.LINEAR or (kind == kinds.GROUPED_MM and groups_rows(op)):
+    if kind in (kinds.LINEAR, kinds.HEAD) or (kind == kinds.GROUPED_MM and groups_rows(op)):
         return _leading(0 if slot else ndim - 1, ndim)
     if kind == kinds.TRILINEAR and is_bilinear(op):
         return _leading(slot != 1, ndim)
@@ -127,7 +127,7 @@ def alignment(op: Op, slot: int) -> Alignment | None:
         return (None, 1, *[None] * (ndim - 2)) if op.options["training"] else _leading(ndim, ndim)
     if kind in kinds.ATTENTION and ndim == len(output):  # Queries and biases go row by row, keys and values do not.
         return _same_sizes(_leading(1 if slot in (1, 2) else ndim - 1, ndim), shape, output)
-    if kind in kinds.NEGATIVE_LOG_LIKELIHOOD and len(output) == ndim - 1 > 0:
+    if (kind in kinds.NEGATIVE_LOG_LIKELIHOOD or kind == kinds.HEAD_LOSS) and len(output) == ndim - 1 > 0:
         return (0, None, *range(1, ndim - 1))
     if kind == kinds.STACK:
         (new,) = op.axes("dim", len(output))

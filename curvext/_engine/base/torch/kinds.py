@@ -88,16 +88,19 @@ PIECEWISE_AFFINE = MAX_POOL | _named("""
     ClampMin Max Min Amax Amin Maximum Minimum Sort Sort:1 Topk
 """)
 
+# Our own nodes: behind a fused recurrent layer, and the two halves of `linear_cross_entropy`.
+RECURRENCE, HEAD, HEAD_LOSS = OURS = "RecurrenceBackward", "HeadBackward", "HeadLossBackward"
+
 # The inputs that multiply each other. The operation is linear in each one alone, unless `CURVED_IN` names it.
 FACTORS = {
     **dict.fromkeys(_named("Mul Div Mm Bmm Mv Dot Convolution PreluKernel Linear GroupedMm EmbeddingBag"), (0, 1)),
     **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATCH_NORM}, (0, 1)),
     **dict.fromkeys(_named("Addmm Baddbmm Addmv Addcmul"), (1, 2)),
     TRILINEAR: (0, 1, 2),
+    HEAD: (0, 1),
 }
 CURVED_IN = {DIV: (1,), **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATCH_NORM}, (0,))}
 
-RECURRENCE = "RecurrenceBackward"  # Our own node behind a fused recurrent layer.
 
 # Functions written in Python whose output i is their input i.
 PASS_THROUGH = frozenset(

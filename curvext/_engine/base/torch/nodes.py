@@ -1,6 +1,7 @@
 """Autograd's nodes: how to walk them, what they tell of themselves, and how to call one."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -130,3 +131,10 @@ def is_built_in(node_type: type) -> bool:
 def default_cotangents(roots: Sequence[Tensor | GradientEdge], given: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Fill in the ones that `backward` supplies for scalars, with its own errors."""
     return torch.autograd._make_grads(roots, given, is_grads_batched=False)  # type: ignore[return-value,arg-type]
+
+
+def will_run(node: Node) -> bool:
+    """Tell whether the backward pass that is running needs a gradient for this node."""
+    with suppress(RuntimeError):  # Outside a pass, or for a leaf that `autograd.grad` asks for.
+        return torch._C._will_engine_execute_node(node)
+    return True

@@ -1,5 +1,8 @@
 """What tensors know of themselves, and a kernel that has no public name."""
 
+from collections.abc import Sequence
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import (
@@ -43,6 +46,30 @@ def has_tensor_cores(tensor: Tensor) -> bool:
         return False
     key = torch._C._dispatch_key_for_device(tensor.device.type)  # type: ignore[attr-defined]
     return tensor.itemsize == 2 and torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.dtype", key)
+
+
+class Deferred(Tensor):
+    """A tensor that is computed when an operator needs its values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int], like: Tensor) -> Self:
+        return Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=like.dtype, device=like.device)  # type: ignore[return-value]
+
+    def evaluate(self) -> Tensor:
+        raise NotImplementedError
+
+    def without_values(self, operator: Any, *others: Any) -> Tensor | None:
+        """Return the result of an operator that has this as its first argument, if that can stay deferred."""
+        return None
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        if isinstance(args[0], cls) and (result := args[0].without_values(func, *args[1:])) is not None:
+            return result
+        args, kwargs = tree_map_only(cls, cls.evaluate, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

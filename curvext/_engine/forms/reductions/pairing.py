@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from curvext._engine.forms.base import Form
+from curvext._engine.forms.head import HeadForm
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.joined import Joined
 from curvext._engine.forms.kernels.moment import Moment
@@ -42,7 +43,7 @@ def _pieces(form: Form) -> Iterator[_Piece]:
 def sides_of(form: Form) -> tuple[int, int] | None:
     """Return the widths of the pair, if all uses are outer products that split the weight in one way."""
     pieces = list(_pieces(form))
-    is_factored = len(form.shape) > 1 and all(isinstance(piece.form, Outer | Indexed) for piece in pieces)
+    is_factored = len(form.shape) > 1 and all(isinstance(piece.form, Outer | Indexed | HeadForm) for piece in pieces)
     heights = {piece.height for piece in pieces}
     return (height := heights.pop(), form.size // height) if is_factored and len(heights) == 1 and form.size else None
 
@@ -55,7 +56,8 @@ class Pair:
         self.trace = like.new_zeros(())
 
     def add(self, form: Form, sign: int) -> None:
-        for part, start, _ in _pieces(form):
+        uses = ((p.form.pieces() if isinstance(p.form, HeadForm) else [p.form], p.start) for p in _pieces(form))
+        for part, start in ((part, start) for parts, start in uses for part in parts):
             if isinstance(part, Indexed):
                 weights = squared_lengths(part.outputs).sum(0)
                 diagonal = self.left if self.left.ndim == 1 else self.left.diagonal()

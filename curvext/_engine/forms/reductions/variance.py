@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curvext._engine.base.torch.state import is_tracing
-from curvext._engine.forms.base import Form
+from curvext._engine.forms.base import Dense, Form
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.kernels.matmul import products_are_rounded
 from curvext._engine.forms.kernels.squares import squares

@@ -5,6 +5,7 @@ from curvext._engine.plan.rules import (  # noqa: F401
     convolution,
     embedding,
     experts,
+    head,
     linear,
     normalization,
     recurrent,

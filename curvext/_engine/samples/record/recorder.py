@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from curvext._engine.base.torch.checkpoints import is_checkpointing
 from curvext._engine.base.torch.modes import Interceptor, leave_mode, pop_if_on_top, push_mode
 from curvext._engine.base.torch.nodes import next_sequence_number
+from curvext._engine.samples.record.head import chunked_head, is_chunked_head
 from curvext._engine.samples.record.in_place import EXPOSED
 from curvext._engine.samples.record.inputs import seed_arguments, tensors_in
 from curvext._engine.samples.record.marks import Extended
@@ -106,6 +107,10 @@ class Recorder(Interceptor):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if is_chunked_head(func, args, kwargs):
+            self.stir()
+            with self:
+                return chunked_head(*args, **kwargs)
         start, run = next_sequence_number(), func
         if func in _REWRITES and self._is_seen_again(func) and (rewritten := _REWRITES[func](func, args)):
             run, self._events = rewritten, self._events + 1
