@@ -29,6 +29,7 @@ class _HessianDiagonal(Extension):
     def _request(self, run: Run) -> Reader:
         if self.per_sample:
             run.plan.require_common_samples(type(self).__name__)
+        run.require_real("Hessian diagonal")
         require_twice_differentiable(run.graph, (op for op in run.plan.cut.model if op.reach))
         reduction, bends = SampleSquares if self.per_sample else Squares, NonlinearOps(run.plan)
         gauss_newton = run.need(ExactRoot(), reduction)

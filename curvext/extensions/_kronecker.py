@@ -15,6 +15,7 @@ from curvext._engine.drivers.datasets.factors import FactorSum
 from curvext._engine.drivers.datasets.merging import Merger, Parameters
 from curvext._engine.forms.reductions.factors import Factors, Setting
 from curvext._engine.forms.reductions.input_factor import MAX_DIM, Recipe, SharedMoments
+from curvext._engine.plan.padding import Padding
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
 from curvext.extensions._base import Comparison, Extension
@@ -29,7 +30,11 @@ def shared_moments(run: Run) -> SharedMoments:
     return SharedMoments(exposed=run.hook is not None)
 
 
-def _flags(mask: Tensor | str, run: Run) -> Tensor:
+def _padding(run: Run) -> Padding | None:
+    return Padding(run.graph, run.plan) if any(call.masks for call in run.graph.calls) else None
+
+
+def _padding_by(mask: Tensor | str, run: Run) -> Padding:
     if isinstance(mask, str):
         given = [found for call in run.graph.calls for found in call.arguments_named(mask)]
         if not given or any(other is not given[0] for other in given):
@@ -38,14 +43,13 @@ def _flags(mask: Tensor | str, run: Run) -> Tensor:
                 "argument that holds the padding mask, or pass that tensor itself as mask."
             )
         mask = given[0]
-    if mask.shape[0] != run.n and mask.shape[1] == run.n and run.graph.calls[0].batch_dim == 1:
-        mask = mask.T
-    if len(mask) != run.n:
+    call = run.graph.calls[0]
+    if call.counts_rows and run.n not in mask.shape[: 1 + (call.batch_dim == 1)]:
         raise InputError(
             f"mask has shape {list(mask.shape)}, but the batch has {run.n} samples. It must be [N, T]. Over several "
             'batches, pass the name of the model\'s argument, such as mask="attention_mask".'
         )
-    return mask != 0
+    return Padding(run.graph, run.plan, mask)
 
 
 def biases_of(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
@@ -91,7 +95,9 @@ class KroneckerFactors(Extension):
         return self._factors_of(self._source(run), run)
 
     def _factors_of(self, source: Source, run: Run) -> Reader:
-        recipe = Recipe(self.approx, self.max_dim, None if self.mask is None else _flags(self.mask, run))
+        recipe = Recipe(
+            self.approx, self.max_dim, run.shared(_padding) if self.mask is None else _padding_by(self.mask, run)
+        )
         with_bias = run.shared(_weights_with_bias) if self.join_bias else NONE
         setting = Setting(recipe, run.shared(shared_moments), run.plan.indirect, self.pairs, with_bias)
         return run.need(source, Factors, setting)
@@ -123,8 +129,10 @@ class KFLR(KroneckerFactors):
             A = Σ aaᵀ/(NT) and B = Σ ssᵀ; `"reduce"` gives A = Σ āāᵀ/N and B = Σ s̄s̄ᵀ; `"backpack"` gives
             A = Σ aaᵀ/N and B = Σ s̄s̄ᵀ.
         max_dim: A longer side is kept as its diagonal, with a warning.
-        mask: `[N, T]`, or the name of the model's argument that holds it. In each layer that sees T positions of a
-            sample, those where it is zero are left out of A and of its count, so that padding changes nothing.
+        mask: `[N, T]`, or the name of the model's argument that holds it. Positions where it is zero are left out of A
+            and of its count, so that padding changes nothing. An `attention_mask`, a `decoder_attention_mask` or a key
+            padding mask that the model is told counts by default, in the layers that it belongs to. Any other holds
+            in each layer that sees T positions of a sample.
         pairs: Give two factors also to a weight whose uses do not fit one outer product: tied embeddings, bags, fused
             experts, and weights in a loss on input derivatives. With l and r the vectors along its rows and columns
             at each position of each use, they are Σ |r|² llᵀ and Σ |l|² rrᵀ / Σ |l|²|r|².

@@ -47,6 +47,7 @@ class _Product(Extension):
         raise NotImplementedError
 
     def _request(self, run: Run) -> Reader:
+        run.require_real(type(self).__name__)
         run.keep_graph()
         multiply, parameters = _guarded(self._multiplier(run.objective), run.graph, self.savefield), run.parameters
         reached = set(run.plan.leaves.values()) if run.n and run.plan.cut.predictions else set()

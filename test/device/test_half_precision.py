@@ -70,7 +70,7 @@ def test_a_tied_table_by_rows(extension, device):
     model, ids = Net(lambda m, ids: F.embedding(ids, m.w) @ m.w.T, w=parameter(11, 4)), torch.randint(11, (5, 3))
     cotangent = torch.randn(5, 3, 11)
     (gradients,) = result(model, ids, cotangent, ext.BatchGrad())
-    with patch.dict(memory._CHUNK, {device: 60}):
+    with patch.dict(memory._CHUNK, {device: 30}):
         (found,) = result(model, ids, cotangent, extension)
     assert_close(found, gradients.square().sum(0) if extension.savefield != "variance" else gradients.var(0, False))
 

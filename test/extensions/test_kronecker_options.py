@@ -50,13 +50,13 @@ def test_with_a_mask_padding_changes_nothing(kind, options):
     by_name = kind(mask="attention_mask", **options)
     halves = [({"attention_mask": mask[i], "ids": ids[i]}, y[i]) for i in (slice(1), slice(1, 3))]
     assert_close(accumulate(model, token_loss, halves, by_name), expected)
-    for extension in by_name, kind(mask=mask.bool(), **options):
+    for extension in kind(**options), by_name, kind(mask=mask.bool(), **options):
         assert_close(accumulate(model, token_loss, [((ids, mask), y)], extension), expected)
 
 
 def test_one_pass_gives_factors_with_and_without_a_mask():
     model, (_, ids, mask, y) = extend(tagger()), texts()
-    with extract(KFAC(mask=mask), KFLR()):
+    with extract(KFAC(), KFLR(mask=torch.ones_like(mask))):
         token_loss(model(ids, mask), y).backward()
     inputs = model.embed(ids).detach()
     for factors, rows in (model.mix.weight.kfac, inputs[mask > 0]), (model.mix.weight.kflr, inputs.flatten(0, 1)):

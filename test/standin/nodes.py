@@ -168,11 +168,11 @@ def linear_backward(x, cotangent, weight, wanted):
     return dx, rows.T @ x.reshape(-1, x.shape[-1]), rows.sum(0) if wanted[2] else None
 
 
-def widened(product, *arguments):
+def widened(product, *arguments, **options):
     """CUDA's products with `out_dtype`."""
     *operands, dtype = arguments
-    assert {operand.dtype for operand in operands} in ({torch.float16}, {torch.bfloat16})
-    return product(*(operand.to(dtype) for operand in operands))
+    assert {operand.dtype for operand in operands[-2:]} in ({torch.float16}, {torch.bfloat16})
+    return product(*(operand.to(dtype) for operand in operands), **options)
 
 
 def like_cuda():
@@ -180,6 +180,7 @@ def like_cuda():
     kernels = {
         "_thnn_fused_lstm_cell": lstm_cell,
         "mm.dtype": partial(widened, torch.mm),
+        "addmm.dtype_out": partial(widened, torch.addmm),
         "bmm.dtype": partial(widened, torch.bmm),
         "_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
         "_thnn_fused_gru_cell": gru_cell,

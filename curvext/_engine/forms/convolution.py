@@ -126,9 +126,10 @@ class Convolution(MatrixProduct):
 
     def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
         """On a few pixels a kernel's gradients are far larger than the Gram matrices of its patches."""
-        if not self.is_plain or not self.n or 4 * self.positions > min(self.kernel[0], prod(self.kernel[1:])):
+        most = min(self.kernel[0], prod(self.kernel[1:])) // (2 if self.is_quick_to_multiply else 4)
+        if not self.is_plain or not self.n or self.positions > most:
             return None
-        norms, scales = zip(*(form.norms_by_grams() for _, form in self.as_outers()))
+        norms, scales = zip(*(form.grams() for _, form in self.as_outers()))
         return torch.cat(norms), torch.cat(scales)
 
     def _kernel_gradient(self, maps: Tensor, images: Tensor, copies: int = 1) -> Tensor:

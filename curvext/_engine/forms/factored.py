@@ -25,7 +25,7 @@ class Factored(Form):
     counts: np.ndarray  # The positions of each sample, padding apart.
     positions: int  # Padding included.
     is_paired = True  # Whether its sides become Kronecker factors without being asked to.
-    segments: tuple[int, ...] = ()  # If it was joined of several uses, the positions of each.
+    segments: tuple[tuple[object, int], ...] = ()  # If it was joined of several uses: each one's origin and positions.
 
     def unpaired(self) -> Self:
         return self._changed(is_paired=False)

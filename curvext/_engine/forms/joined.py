@@ -105,5 +105,5 @@ def _join_alike(forms: list) -> Form:
     joined = first.like(torch.cat([form.outputs for form in forms], 2), *inputs)
     joined.counts = sum(form.counts for form in forms)
     joined.is_paired = all(form.is_paired for form in forms)
-    joined.segments = sum((form.segments or (form.outputs.shape[2],) for form in forms), ())
+    joined.segments = sum((form.segments or ((form.origin, form.positions),) for form in forms), ())
     return joined

@@ -1,7 +1,6 @@
 """Gradients that are sums of outer products over positions: gₙ = Σₜ sₙₜ aₙₜᵀ."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 import torch
@@ -15,6 +14,8 @@ from curvext._engine.forms.kernels.matmul import matmul, on_tensor_cores, produc
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
 from curvext._engine.forms.kernels.squares import squared_lengths
 from curvext._engine.forms.sides import Side, Vectors
+
+LONG_ROWS = 512  # Positions from which tensor cores take longer to make a gradient than memory takes to give it.
 
 
 class Outer(MatrixProduct):
@@ -93,20 +94,34 @@ class Outer(MatrixProduct):
     def total(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.ordered(self.outputs[0], self.inputs)
         if weights is None:
-            pairs = [(left, right)]
-        elif left.shape[2] < right.shape[2]:
-            pairs = [(part, right) for part in _weighted(left, weights)]
-        else:
-            pairs = [(left, part) for part in _weighted(right, weights)]
-        return reduce(torch.add, (matmul(a.flatten(0, 1).T, b.flatten(0, 1)) for a, b in pairs)).view(self.shape)
+            return _summed(left, right).view(self.shape)
+        is_left = left.shape[2] < right.shape[2]
+        side, weights = left if is_left else right, weights.to(self.device, wide(left.dtype))[:, None, None]
+
+        def times_other(part: Tensor) -> Tensor:
+            return (_summed(part, right) if is_left else _summed(left, part)).view(self.shape)
+
+        if side.dtype != torch.bfloat16 or not self.is_quick_to_multiply:
+            return times_other(side * weights)
+        # Rounded, the side would give another gradient than the one that was clipped. So take off what rounding added.
+        rounded = torch.mul(side, weights, out=torch.empty_like(side))
+        return times_other(rounded).sub_(
+            times_other(torch.addcmul(rounded, side, -weights, out=torch.empty_like(side)))
+        )
 
     def norms(self) -> Tensor | None:
         return (squared_lengths(self.outputs) * squared_lengths(self.inputs)).view(-1) if self.positions == 1 else None
 
     def norms_by_grams(self) -> tuple[Tensor, Tensor] | None:
         # Expanding costs no more than the ordinary gradient, which it replaces, so the Grams must cost far less.
-        if 2 * self.positions * sum(self.matrix) > self.size:
+        work = self.positions * sum(self.matrix)
+        # With tensor cores it is the bytes that count: eight for each entry of a gradient.
+        moves_less = self.is_quick_to_multiply and 4 * work + 28 * self.positions**2 < 8 * self.size
+        if 2 * work > self.size and not (moves_less and self.positions < LONG_ROWS):
             return None
+        return self.grams()
+
+    def grams(self) -> tuple[Tensor, Tensor]:
         outputs, inputs, norms, scales = self.outputs[0], self.inputs, [], []
         for i in spans(self.n, chunk_size(self.device) // max(self.positions**2, 1)):
             products = (product(outputs[i], outputs[i].mH) * product(inputs[i], inputs[i].mH)).real
@@ -129,10 +144,5 @@ class Outer(MatrixProduct):
         return dots, None if positions == 1 else (squared_lengths(outputs) * squared_lengths(inputs)).view(n, -1).sum(1)
 
 
-def _weighted(side: Tensor, weights: Tensor) -> list[Tensor]:
-    """Return terms of wₙ times a side. One rounded term would be another gradient than the one that was clipped."""
-    weights = weights.to(side.device, wide(side.dtype))[:, None, None]
-    if side.dtype != torch.bfloat16 or not on_tensor_cores(side):
-        return [side * weights]
-    high = torch.mul(side, weights, out=torch.empty_like(side))
-    return [high, torch.addcmul(-high, side, weights, out=torch.empty_like(side))]
+def _summed(left: Tensor, right: Tensor) -> Tensor:
+    return matmul(left.flatten(0, 1).T, right.flatten(0, 1))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from curvext._engine.base.errors import SlowPathWarning, warn
+from curvext._engine.base.errors import SlowPathWarning, no_complex, warn
 from curvext._engine.base.parameter_set import ParameterSet
 from curvext._engine.base.torch.checkpoints import KeepRecomputed, make_rereadable
 from curvext._engine.base.torch.state import without_autocast
@@ -105,6 +105,11 @@ class Run:
         if make not in self._shared:
             self._shared[make] = make(self)
         return self._shared[make]
+
+    def require_real(self, quantity: str) -> None:
+        for index, parameter in enumerate(self.parameters):
+            if parameter.is_complex():
+                raise no_complex(self.graph.names[index], quantity)
 
     def report_slow(self, parameters: ParameterSet, reason: str) -> None:
         self._slow = dict.fromkeys(parameters, reason) | self._slow

@@ -71,7 +71,9 @@ class Moment:
         others = entries if partners is None else partners.T
         for columns in self._unmirrored:
             total, left, right = self._sum[columns.start :, columns], entries[columns.start :], others[columns].T
-            if not by_onednn and rows.itemsize >= 4:
+            if rows.itemsize < 4:
+                torch.addmm(total, left, right, torch.float32, beta=int(keep), alpha=scale, out=total)
+            elif not by_onednn:
                 total.addmm_(left, right, beta=int(keep), alpha=scale)
             elif keep:
                 total.add_(matmul(left, right), alpha=scale)
@@ -82,7 +84,8 @@ class Moment:
     def result(self) -> Tensor:
         assert self._sum is not None
         for columns in self._unmirrored[:-1]:
-            # Reading down the columns of the whole matrix would miss the cache.
-            self._sum[columns, columns.stop :] = self._sum[columns.stop :, columns].contiguous().T
+            strip = self._sum[columns.stop :, columns]
+            # Reading down the columns of the whole matrix would miss a CPU's cache.
+            self._sum[columns, columns.stop :] = (strip.contiguous() if strip.is_cpu else strip).T
         self._unmirrored = []
         return self._sum

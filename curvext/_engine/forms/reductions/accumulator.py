@@ -96,7 +96,7 @@ def add_bundle(accumulators: Sequence[Accumulator], form: Form, place: ColumnRan
 
 def stream(form: Form, place: ColumnRange, reductions: Sequence["Reduction"], scratch: Scratch) -> None:
     # A device would read and write a running sum for each block, so a sum over samples goes by rows of the matrix.
-    most = chunk_size(form.device) // max(form.columns * form.n * form.shape[-1], 1) if len(form.shape) == 2 else 0
+    most = 2 * chunk_size(form.device) // max(form.columns * form.n * form.shape[-1], 1) if len(form.shape) == 2 else 0
     if form.device.type != "cpu" and 0 < most < form.shape[0] and all(r.takes_rows for r in reductions):
         for rows in even_spans(form.shape[0], most):
             if (part := form.rows(rows)) is None:

@@ -1,6 +1,6 @@
 """The factor A of a layer's inputs, and the moments that several results of one pass share."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ MAX_DIM = 16384
 
 
 class Recipe(NamedTuple):
-    """The options of a Kronecker extension. `mask` holds flags `[N, T]`."""
+    """The options of a Kronecker extension. `mask` gives the flags `[N, T]` of a use's positions that count."""
 
     approx: str = "expand"
     max_dim: int = MAX_DIM
-    mask: Tensor | None = None
+    mask: Callable[[Factored], Tensor | None] | None = None
 
 
 class InputFactor(NamedTuple):
@@ -41,22 +41,13 @@ def add_sums(moment: Moment, sums: Tensor, scale: float) -> None:
     moment.add_rows(sums.flatten(0, -2), scale / sums.shape[-2])
 
 
-def _kept_positions(part: Factored, mask: Tensor | None) -> Tensor | None:
-    """Return the mask for each of a form's positions, if the layer sees those of the mask: at once, or call by call."""
-    if mask is None or (part.counts != part.positions).any():
-        return None
-    mask, length = mask.to(part.device), mask.shape[1]
-    if length in part.segments:
-        return torch.cat([mask if size == length else mask.new_ones(len(mask), size) for size in part.segments], 1)
-    return mask if part.positions == length and set(part.segments) <= {1} else None
-
-
 def _input_factor(parts: Sequence[Factored], recipe: Recipe, with_bias: bool, scratch: Scratch) -> InputFactor:
-    masks = [_kept_positions(part, recipe.mask) for part in parts]
+    masks = [recipe.mask(part) if recipe.mask else None for part in parts]
     sides = [part.sides()[1] if kept is None else part.masked_inputs(kept) for part, kept in zip(parts, masks)]
     counts: np.ndarray | Tensor = reduce(np.add, (part.counts for part in parts))
     if is_masked := any(kept is not None for kept in masks):
-        counts = on_device(counts, parts[0].device) - sum((~kept).sum(1) for kept in masks if kept is not None)  # type: ignore[arg-type]
+        each = (on_device(p.counts, p.device) if kept is None else kept.sum(1) for p, kept in zip(parts, masks))
+        counts = reduce(torch.add, each)
     # A sample that was routed past the layer has no mean input.
     count = {"expand": counts.sum(), "reduce": (counts != 0).sum(), "backpack": len(counts)}[recipe.approx]
     scale = 1.0 if is_masked else 1 / max(int(count), 1)

@@ -14,13 +14,12 @@ from curvext._engine.forms.base import Form
 from curvext._engine.forms.kernels.matmul import outruns_autograd, products_are_rounded
 from curvext._engine.forms.kernels.memory import Scratch, allocate, clone, library_chunk_size, output, spans
 from curvext._engine.forms.kernels.squares import squared_lengths, squares, sum_of_squares
-from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.outer import LONG_ROWS, Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction, stream
 
 _MOST_CANCELLATION = 2**7  # Of a squared norm, which then keeps five digits in float32.
 _TILE = 2**25  # Elements of the gradients that are multiplied at once. Two tiles are held.
 _LARGE = 2**15  # From this size on, a call per gradient beats one call on a block with its temporary.
-_LONG_ROWS = 512  # Positions.
 
 
 def _cancel(norms: Tensor, scales: Tensor) -> Tensor:
@@ -62,7 +61,7 @@ def add_with_total(accumulator: Accumulator, form: Form) -> Tensor | None:
     """Add the gradient's form, and return Σₙ gₙ if that comes cheaper than from autograd."""
     total = accumulator.reductions.get((Total, ())) or Total(accumulator)
     # Tensor cores multiply short rows again in less time than it takes to read their blocks.
-    is_worth_reading = not form.is_quick_to_multiply or form.positions >= _LONG_ROWS  # type: ignore[attr-defined]
+    is_worth_reading = not form.is_quick_to_multiply or getattr(form, "positions", 0) >= LONG_ROWS
     accumulator.add(form, ColumnRange(), total if is_worth_reading and not total.users else None)
     if (
         total.value is None

@@ -71,7 +71,9 @@ def through_shared(op: LiveOp, slot: int, forms: Sequence[Form | None]) -> Form:
         and (axes := rule.row_axes(op, slot)) is not None
         and _is_weight(op, slot, form)
     ):
-        return rule.form(op, slot, form.dense(), Rows(form.n, op.shape, axes))
+        form = rule.form(op, slot, form.dense(), Rows(form.n, op.shape, axes))
+        form.origin = op.op
+        return form
     return _pulled(op, slot, forms)
 
 

@@ -1,6 +1,5 @@
 """What a forward pass leaves on the graph. The notes live in the nodes' metadata, so they die with it."""
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from torch import Stream, Tensor, nn
 
 from curvext._engine.base.torch.nodes import Node
+from curvext._engine.samples.record.masks import Mask, parameter_names
 from curvext._engine.samples.tape import Input, Trace
 
 NOTES = "curvext"
@@ -30,6 +30,7 @@ class Call:
         source: The node that made the first input, if any did.
         container: "list" or "tuple", if the first input is one of several like tensors in such a thing.
         matrices: The arguments that could be `[N, T]` masks or positions, by position or name, for each root.
+        masks: The padding masks that any module was told.
         spans: The sequence numbers of the nodes that each module made, innermost module first.
         off_graph: The functions that made a tensor from data that has no graph, or that took data off the graph.
         streams: Those on which its outputs were computed.
@@ -45,6 +46,7 @@ class Call:
     source: Node | None = None
     container: str = ""
     matrices: list[dict[int | str, Tensor]] = field(default_factory=list)
+    masks: list[Mask] = field(default_factory=list)
     spans: list[tuple[int, int, weakref.ref[nn.Module]]] = field(default_factory=list)
     off_graph: list[Callable] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
@@ -55,7 +57,7 @@ class Call:
             if name in given:
                 yield given[name]
             elif any(type(key) is int and key for key in given) and (module := root()) is not None:
-                names = list(inspect.signature(module.forward).parameters)
+                names = parameter_names(type(module))
                 yield from (given[place] for place, each in enumerate(names) if each == name and place in given)
 
 

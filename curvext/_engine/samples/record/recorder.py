@@ -16,6 +16,7 @@ from curvext._engine.samples.record.head import chunked_head, is_chunked_head
 from curvext._engine.samples.record.in_place import EXPOSED
 from curvext._engine.samples.record.inputs import seed_arguments, tensors_in
 from curvext._engine.samples.record.marks import Extended
+from curvext._engine.samples.record.masks import masks_among
 from curvext._engine.samples.record.notes import Call, Returned, note
 from curvext._engine.samples.record.recurrent import UNFUSED
 from curvext._engine.samples.record.tracker import Tracker, same_elements
@@ -72,6 +73,8 @@ class Recorder(Interceptor):
             traced, given = self.tracker.traced, tensors_in((args, kwargs) if kwargs else args)
             if traced.keys().isdisjoint(map(id, given)) and pop_if_on_top(self):
                 self._rests_at = len(self.open) + 1
+        if not self._rests_at and (kwargs or len(args) > 1 or not self.open):
+            self.call.masks += list(masks_among(module, args, kwargs, self.tracker.trace_of, self.call.masks))
         self.open.append((module, frame, next_sequence_number(), -1 if self._rests_at else self._events))
 
     def passes(self, module: nn.Module, mark: Extended) -> bool:

@@ -54,6 +54,9 @@ class Tracker:
     def close(self) -> None:
         self.traced.clear()
 
+    def trace_of(self, tensor: Tensor) -> Trace | None:
+        return found.trace if (found := self.traced.get(id(tensor))) else None
+
     def find(self, tensor: Tensor) -> Trace | None:
         """Return the trace of a tensor, after catching up with what happened to it unseen."""
         if (found := self.traced.get(id(tensor))) is None:
