@@ -20,6 +20,7 @@ from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import make_plan
 from curvext._engine.run.context import extract, require_extensions
 from curvext.checks._alone import Alone, NotAlone
+from curvext.checks._expected import comparison
 from curvext.checks._reference import Reference
 from curvext.extensions._base import Extension
 
@@ -75,7 +76,7 @@ def verify(
     parameters = [p for p in model.parameters() if p.requires_grad]
     if not parameters:
         raise ValueError("The model has no trainable parameter, so there is nothing to verify.")
-    is_first_order = all(extension._is_first_order for extension in extensions)
+    is_first_order = all(_is_first_order(extension) for extension in extensions)
     batch = Batch.load((inputs, targets), parameters[0].device)
     if batch.samples == 0:
         raise ValueError("The batch is empty, so there is nothing to verify. Pass a few samples.")
@@ -117,6 +118,11 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
             attributes.update(saved)
 
 
+def _is_first_order(extension: Extension) -> bool:
+    """Tell whether its reference needs no second derivative of the model."""
+    return extension.source in ("gradient", "jacobian")
+
+
 def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: float) -> _Row:
     label, graph = type(extension).__name__, reference.graph
     reference.begin()
@@ -131,7 +137,7 @@ def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: 
         return _Row(label, "REFUSED", detail=str(refusal))
     results = [vars(p).pop(extension.savefield) for p in graph.parameters]
     try:
-        pairs = [extension._compare(result, index, reference) for index, result in enumerate(results)]
+        pairs = [comparison(extension, result, index, reference) for index, result in enumerate(results)]
         compared = {name: pair for name, pair in zip(graph.names, pairs) if pair}
     except NoSecondDerivative as lack:
         return _Row(label, "not compared", detail=str(lack))
@@ -140,7 +146,7 @@ def _judge(extension: Extension, loss: Tensor, reference: Reference, tolerance: 
     if name := next((name for name, (got, want) in compared.items() if got.shape != want.shape), ""):
         shapes = (list(tensor.shape) for tensor in compared[name])
         return _Row(label, "DIFFERS", detail="{} has shape {}, and its reference {}.".format(name, *shapes))
-    if reference.alone and reference.alone.used_differences and not extension._is_first_order:
+    if reference.alone and reference.alone.used_differences and not _is_first_order(extension):
         tolerance **= 0.5
     # Some true values are zero, and then only the other parameters give a scale for rounding.
     floor = 1e-3 * max(float(want.norm()) for _, want in compared.values()) + torch.finfo().tiny

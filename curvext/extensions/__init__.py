@@ -12,6 +12,7 @@ from curvext.extensions._ggn import (
     BatchDiagGGNMC,
     DiagGGNExact,
     DiagGGNMC,
+    GGNGram,
     SqrtGGNExact,
     SqrtGGNMC,
 )
@@ -27,6 +28,7 @@ from curvext.extensions._variance import Variance
 
 __all__ = [
     "GGNMP",
+    "GGNGram",
     "HBP",
     "HMP",
     "KFAC",

@@ -1,17 +1,18 @@
 """The base class of all extensions, ours and users' own."""
 
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from math import prod
 from numbers import Real
-from operator import mul
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from operator import itemgetter, mul
+from typing import Any, Literal, get_args
 
-import torch
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.arguments import chosen_samples, positive_integer
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.tensors import tree_leaves, tree_map
+from curvext._engine.base.torch.tensors import tree_map
 from curvext._engine.curvature.objective import require_predictions
 from curvext._engine.curvature.sources import GRADIENT, ExactRoot, OneHotColumns, SampledRoot, Source
 from curvext._engine.drivers.datasets.merging import Merger, Parameters
@@ -19,14 +20,11 @@ from curvext._engine.drivers.datasets.states import States
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.memory import chunk_size
 from curvext._engine.forms.reductions.custom import Block, Custom, Outers, called, joined
+from curvext._engine.forms.reductions.kernel import Pairs
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.results import SAVEFIELDS
 from curvext._engine.run.run import Run
 
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
-
-Comparison = tuple[Tensor, Tensor] | None  # A part of a result and its reference. An approximation has none.
 SourceName = Literal["gradient", "exact_root", "sampled_root", "jacobian"]
 
 
@@ -71,6 +69,13 @@ class Extension(Quantity):
         """As `reduce_outers`, for an embedding: `outers.inputs`, `[n, T]`, has the row that each cotangent adds to."""
         return None
 
+    def reduce_pair(self, first: Block, second: Block) -> Tensor:
+        """In place of `reduce`, for a quantity on pairs of samples: return `[n, m, ...]`, from blocks of n and m.
+
+        Each block has all columns. The state is `[N, N, ...]`.
+        """
+        raise NotImplementedError
+
     def merge(self, first: Any, second: Any) -> Any:
         """Return the state of two blocks together. By default their sum."""
         return tree_map(lambda a, b: a + b, first, second)
@@ -79,22 +84,66 @@ class Extension(Quantity):
         """Return the result, from the state of all blocks. By default the state itself."""
         return state
 
-    # Our own extensions override what follows, where they have a quicker or a stabler way.
+    # Our own extensions override some of what follows.
+
+    def _quick_states(self, run: Run, factor: float) -> Reader | None:
+        """Return the reader of what `reduce` and `merge` would give, if the engine has a quicker way."""
+        return None
+
+    def _plain(self, state: Any) -> Any:
+        """Return what `finish` gets."""
+        return state
+
+    def _scaled(self, state: Any, factor: float) -> Any:
+        """Return the state of values that are larger by a factor."""
+        return tree_map(partial(mul, factor ** (self.degree or 0)), state)
+
+    def _joined(self, states: list) -> Any:
+        return joined(states)
 
     def _request(self, run: Run) -> Reader:
         read = self._states(run, 1.0)
-        return lambda index: called(self, "finish", run.state.name_of(index), read(index))
+        if not self._overrides("finish") and type(self)._plain is Extension._plain:
+            return read
+        return lambda index: self._finished(read(index), partial(run.state.name_of, index))
 
-    def _states(self, run: Run, factor: float) -> Reader:
-        if self.per_sample or self.source in ("gradient", "jacobian"):
+    def _finished(self, state: Any, name: Callable[[], str]) -> Any:
+        state = state if self._is_redefined else self._plain(state)
+        return called(self, "finish", name(), state) if self._overrides("finish") else state
+
+    def _states(self, run: Run, factor: float, is_merged: bool = False) -> Reader:
+        """Values are multiplied by `factor`, and 0 stands for zeros. With `is_merged`, other batches follow."""
+        if self._needs_common_samples:
             run.plan.require_common_samples(type(self).__name__)
         factor = factor if self._degree_of_values else 1.0  # A sample whose label is ignored has a Jacobian too.
-        return run.need(self._source(run) if factor else GRADIENT, Custom, self, factor)
+        if factor and not self._is_redefined and (quick := self._quick_states(run, factor)):
+            return quick
+        if self._is_on_pairs:
+            return run.need(self._source(run), Pairs, self._columns(run), self)
+        read = run.need(self._source(run) if factor else GRADIENT, Custom, self, factor, is_merged)
+        if self._subsampling is None:
+            return read
+        chosen = list(chosen_samples(self._subsampling, run.n) or ())
+        return lambda index: tree_map(itemgetter(chosen), read(index))
 
     def _source(self, run: Run) -> Source:
         if self.source != "gradient":
             require_predictions(run.graph, run.plan.cut, bends=self.source != "jacobian")
         return self._columns_from
+
+    def _columns(self, run: Run) -> int:
+        """Return V, for a result that holds each column."""
+        if self.source in ("gradient", "jacobian"):
+            return 1 if self.source == "gradient" else run.objective.predictions_per_sample
+        widths = run.objective.widths(exactly=self.source == "exact_root")
+        if any(width for (_, sign), width in widths.items() if sign < 0):
+            raise UnsupportedError(
+                "The Hessian of the loss is indefinite at these predictions, so the Gauss-Newton matrix has no real "
+                "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
+            )
+        if isinstance(source := self._columns_from, SampledRoot):
+            return source.count
+        return max(run.objective.predictions_per_sample, sum(widths.values()))
 
     @property
     def _columns_from(self) -> Source:
@@ -108,21 +157,40 @@ class Extension(Quantity):
         return {"gradient": 1, "jacobian": 0}.get(self.source, 0.5)
 
     @property
-    def _merges_ranks(self) -> bool:  # type: ignore[override]
-        return type(self).reduce is not Extension.reduce and not self.per_sample
+    def _can_be_scaled(self) -> bool:
+        return self.degree is not None
 
     @property
-    def _is_first_order(self) -> bool:
-        """Whether its reference needs no second derivative of the model."""
-        return self.source in ("gradient", "jacobian")
+    def _subsampling(self) -> list[int] | None:
+        return None
+
+    @property
+    def _needs_common_samples(self) -> bool:
+        """Calls of unequal size may hold some of the same samples, which only a sum over columns does not mind."""
+        return self.per_sample or self.source in ("gradient", "jacobian")
+
+    @property
+    def _is_on_pairs(self) -> bool:
+        return self._overrides("reduce_pair")
+
+    @property
+    def _is_redefined(self) -> bool:
+        """Whether a subclass has changed what the quick way stands for."""
+        return _is_redefined(type(self))
+
+    @property
+    def _merges_ranks(self) -> bool:  # type: ignore[override]
+        is_quick = type(self)._quick_states is not Extension._quick_states and not self._is_redefined
+        return self._overrides("reduce") and not self.per_sample and not is_quick
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Extension, method)
 
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Any:
-        if type(self).reduce_outers is Extension.reduce_outers or not form.is_plain:
+        if not self._overrides("reduce_outers") or not form.is_plain:
             return None
         states = []
-        for _, part in form.as_outers(
-            4 * chunk_size(form.device) // (form.positions * form.size // form.shape[0] or 1)
-        ):
+        for _, part in form.as_outers(4 * chunk_size(form.device) // max(form.positions * prod(form.kernel[1:]), 1)):
             part = part if self._takes_half else part.widened()
             outers = Outers(part.outputs, part.inputs, False, parameter, name)
             if (state := called(self, "reduce_outers", name, outers)) is None:
@@ -132,29 +200,12 @@ class Extension(Quantity):
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         """Return what merges the results of several batches, for `accumulate`."""
-        if self._unmergeable:
-            raise UnsupportedError(f"{type(self).__name__} cannot be accumulated over batches: {self._unmergeable}.")
+        pairs = (
+            "it pairs samples of different batches. Accumulate BatchGrad, Jacobian or SqrtGGNExact, and multiply those"
+        )
+        if cause := pairs if self._is_on_pairs else self._unmergeable:
+            raise UnsupportedError(f"{type(self).__name__} cannot be accumulated over batches: {cause}.")
         return States(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        """Return what `verify` compares for one parameter."""
-        if type(self).reduce is Extension.reduce:
-            return None
-        values, name = reference.values(self._columns_from)[index], reference.names[index]
-
-        def state_of(values: Tensor) -> Any:
-            return called(self, "reduce", name, Block(values, reference.parameters[index], name))
-
-        # A small model comes in one block, which would not show a wrong `merge` or `degree`.
-        rows = [
-            reduce(partial(called, self, "merge", name), map(state_of, part.chunk(2))) for part in values.chunk(2, 1)
-        ]
-        states = [joined(rows) if self.per_sample else reduce(partial(called, self, "merge", name), rows)]
-        if self.degree is not None:
-            states.append(tree_map(partial(mul, 0.5**self.degree), state_of(2 * values)))
-        found = [result, *(called(self, "finish", name, state) for state in states)]
-        expected = [called(self, "finish", name, state_of(values))] * len(found)
-        return _flattened(found), _flattened(expected)
 
     def _check(self) -> None:
         label, savefield = type(self).__name__, getattr(self, "savefield", None)
@@ -166,12 +217,18 @@ class Extension(Quantity):
             )
         if not isinstance(self.degree, Real | None):
             raise TypeError(f"{label}.degree must be a number or None, not {self.degree!r}.")
-        if type(self).reduce is Extension.reduce and type(self)._request is Extension._request:
+        if not any(map(self._overrides, ("reduce", "reduce_pair", "_quick_states"))):
             raise TypeError(
                 f"{label} has no reduce method. Write reduce(self, block), which turns block.values into a state."
             )
         SAVEFIELDS.add(savefield)
 
 
-def _flattened(results: list) -> Tensor:
-    return torch.cat([torch.as_tensor(part).cpu().double().flatten() for part in tree_leaves(results)])
+@cache
+def _is_redefined(kind: type) -> bool:
+    for base in kind.__mro__:
+        if "_quick_states" in vars(base):
+            return False
+        if vars(base).keys() & {"reduce", "reduce_pair", "merge"}:
+            return base is not Extension and kind._quick_states is not Extension._quick_states  # type: ignore[attr-defined]
+    return False

@@ -3,26 +3,19 @@
 from collections.abc import Callable
 from functools import cache, partial
 from math import prod
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group
 from curvext._engine.base.torch.state import is_tracing
 from curvext._engine.curvature.sources import GRADIENT, SweptGradient
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.sums import Sum
 from curvext._engine.forms.reductions.clipping import HeldGradients, WeightedTotal
 from curvext._engine.forms.reductions.statistics import Norms
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
 
 
 def clipped_sum(
@@ -42,7 +35,8 @@ def clipped_sum(
         return stacked if by_parameter else stacked.sum(0)
 
     is_held = not run.graph.lockstep and not _would_undo_checkpoints(run)
-    measured = cache(partial(squares_of, run.need(GRADIENT if is_held else SweptGradient(), Norms)))
+    first = run.need(GRADIENT if is_held else SweptGradient(), Norms)
+    measured = cache(partial(squares_of, first))
     weights = cache(lambda: weigh(measured()))
 
     # Masking all gradients takes longer than asking whether any needs it.
@@ -54,10 +48,10 @@ def clipped_sum(
     if is_held:
         kept = run.need(GRADIENT, HeldGradients)
         return lambda index: kept(index).weighted_total(weights(), drops())
-    totals = run.need(GRADIENT, WeightedTotal, weights_of, drops)
     if run.graph.lockstep:  # Both are sweeps, which no hook can change.
-        return totals
-    norms = run.need(GRADIENT, Norms)
+        return run.need(GRADIENT, WeightedTotal, weights_of, drops)
+    norms, totals = run.need(GRADIENT, Norms), run.need(GRADIENT, WeightedTotal, weights_of, drops)
+    run.may_refuse_late = True
 
     @cache
     def confirm() -> None:
@@ -97,29 +91,8 @@ class ClippedGrad(Extension):
             raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
         self.max_norm: float = float(max_norm)
 
-    def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
-        return clipped_sum(run, lambda squared: (squared / self.max_norm**2).clamp(min=1).rsqrt())
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        def weigh(squared: Tensor) -> Tensor:
+            return (squared * (factor / self.max_norm) ** 2).clamp(min=1).rsqrt() * factor
 
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return _ClippedSum(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        factors = (self.max_norm / reference.norms).clamp(max=1)
-        return result, torch.tensordot(factors.to(reference.gradients[index]), reference.gradients[index], 1)
-
-
-class _ClippedSum(Sum):
-    """Which gradients are clipped depends on the divisor. The first guess, 1, is right for a summed loss."""
-
-    extension: ClippedGrad
-
-    def __init__(self, extension: Extension, parameters: Parameters, group: Group, divisor: float = 1.0) -> None:
-        super().__init__(extension, parameters, group)
-        self._divisor = divisor
-
-    def _reader(self, run: Run, weight: float) -> Reader:
-        return ClippedGrad(self.extension.max_norm * self._divisor / weight)._request(run)
-
-    def second_try(self, divisor: float) -> Merger | None:
-        return None if divisor == self._divisor else _ClippedSum(self.extension, self.parameters, self.group, divisor)
+        return clipped_sum(run, weigh)

@@ -43,7 +43,7 @@ class DirectionalGrad(Extension):
         self._count: int = counts.pop()  # type: ignore[assignment]
         self._directions = [(key, whole(direction)) for key, direction in directions.items()]
 
-    def _states(self, run: Run, factor: float) -> Reader:
+    def _states(self, run: Run, factor: float, is_merged: bool = False) -> Reader:
         names: dict[str, Tensor] = {}
         if any(isinstance(key, str) for key, _ in self._directions):
             names = {
@@ -63,7 +63,7 @@ class DirectionalGrad(Extension):
                     "It must be [Q, *p]. For one direction, pass d[None]."
                 )
             self._by_parameter[id(parameter)] = direction
-        return super()._states(run, factor)
+        return super()._states(run, factor, is_merged)
 
     def _of(self, parameter: Tensor, like: Tensor) -> Tensor | None:
         direction = self._by_parameter.get(id(parameter))

@@ -1,21 +1,18 @@
 """Diagonals and square roots of the Gauss-Newton matrix."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
-from curvext._engine.base.arguments import chosen_samples, picked, positive_integer, sample_indices
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group
-from curvext._engine.drivers.datasets.concatenation import Concatenation
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.sums import Sum
-from curvext._engine.forms.reductions.statistics import SampleSquares, Squares, Stack
+from einops import rearrange
+from torch import Tensor
+
+from curvext._engine.base.arguments import positive_integer, sample_indices
+from curvext._engine.forms.kernels.squares import squares
+from curvext._engine.forms.reductions.custom import Block
+from curvext._engine.forms.reductions.statistics import SampleSquares
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
+from curvext.extensions._gradients import InnerProducts, SumOfSquares, Values
 
 
 class _Sampled:
@@ -25,26 +22,13 @@ class _Sampled:
         self.mc_samples = positive_integer("mc_samples", mc_samples)
 
 
-class _Diagonal(Extension):
-    """Squares, summed over columns and samples."""
-
-    def _request(self, run: Run) -> Reader:
-        return run.need(self._source(run), Squares)
-
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Sum(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result, index), reference.ggn(self._columns_from)[index].sum(0)
-
-
-class DiagGGNExact(_Diagonal):
+class DiagGGNExact(SumOfSquares):
     """`diag_ggn_exact`, `p`: the diagonal of Σₙ Gₙ. It costs a sweep per prediction that one sample owns."""
 
     savefield, source = "diag_ggn_exact", "exact_root"
 
 
-class DiagGGNMC(_Sampled, _Diagonal):
+class DiagGGNMC(_Sampled, SumOfSquares):
     """`diag_ggn_mc`, `p`: an unbiased estimate of the diagonal of Σₙ Gₙ.
 
     Args:
@@ -54,29 +38,25 @@ class DiagGGNMC(_Sampled, _Diagonal):
     savefield, source = "diag_ggn_mc", "sampled_root"
 
 
-class _SampleDiagonals(Extension):
+class SampleDiagonals(Extension):
     """Squares, summed over columns."""
 
-    _cheaper = "DiagGGNExact or DiagGGNMC"
+    per_sample, degree, _cheaper = True, 2, "DiagGGNExact or DiagGGNMC"
 
-    def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
+    def reduce(self, block: Block) -> Tensor:
+        return squares(block.values).sum(0)
+
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         return run.need(self._source(run), SampleSquares)
 
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Concatenation(self, parameters, group)
 
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result, index), reference.ggn(self._columns_from)[index]
-
-
-class BatchDiagGGNExact(_SampleDiagonals):
+class BatchDiagGGNExact(SampleDiagonals):
     """`diag_ggn_exact_batch`, `[N, *p]`: the diagonal of each Gₙ."""
 
     savefield, source = "diag_ggn_exact_batch", "exact_root"
 
 
-class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
+class BatchDiagGGNMC(_Sampled, SampleDiagonals):
     """`diag_ggn_mc_batch`, `[N, *p]`: an unbiased estimate of the diagonal of each Gₙ.
 
     Args:
@@ -86,29 +66,11 @@ class BatchDiagGGNMC(_Sampled, _SampleDiagonals):
     savefield, source = "diag_ggn_mc_batch", "sampled_root"
 
 
-class _SquareRoot(Extension):
+class _SquareRoot(Values):
     """The columns themselves."""
 
-    subsampling: list[int] | None
-
-    def _columns(self, run: Run) -> int:
-        raise NotImplementedError
-
-    def _request(self, run: Run) -> Reader:
-        source, samples = self._source(run), chosen_samples(self.subsampling, run.n)
-        if any(width for (_, sign), width in run.objective.widths(self.source == "exact_root").items() if sign < 0):
-            raise UnsupportedError(
-                "The Hessian of the loss is indefinite at these predictions, so the Gauss-Newton matrix has no real "
-                "square root. Use a convex loss, or DiagGGNExact or KFLR, which allow negative curvature."
-            )
-        return run.need(source, Stack, self._columns(run), samples)
-
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Concatenation(self, parameters, group, degree=0.5, column_axis=0)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        expected = picked(reference.ggn(self._columns_from)[index], self.subsampling)
-        return reference.entries(result, index).square().sum(0), expected
+    def _plain(self, state: Tensor) -> Tensor:
+        return state.transpose(0, 1).contiguous()
 
 
 class SqrtGGNExact(_SquareRoot):
@@ -123,12 +85,6 @@ class SqrtGGNExact(_SquareRoot):
 
     savefield, source = "sqrt_ggn_exact", "exact_root"
     _cheaper = "SqrtGGNMC, DiagGGNMC, subsampling or curvext.operators.GGN"
-
-    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
-        self.subsampling = sample_indices(subsampling)
-
-    def _columns(self, run: Run) -> int:
-        return max(run.objective.predictions_per_sample, sum(run.objective.widths(exactly=True).values()))
 
 
 class SqrtGGNMC(_SquareRoot):
@@ -145,5 +101,15 @@ class SqrtGGNMC(_SquareRoot):
     def __init__(self, mc_samples: int = 1, subsampling: Iterable[int] | None = None) -> None:
         self.mc_samples, self.subsampling = positive_integer("mc_samples", mc_samples), sample_indices(subsampling)
 
-    def _columns(self, run: Run) -> int:
-        return self.mc_samples
+
+class GGNGram(InnerProducts):
+    """`ggn_gram`, `[V, N, V, N]`: the inner products of the rows of `sqrt_ggn_exact`.
+
+    Summed over the parameters and read as a square matrix, its non-zero eigenvalues are those of the Gauss-Newton
+    matrix. Where the inner products of a layer's inputs and cotangents are cheaper, the rows are never formed.
+    """
+
+    savefield, source = "ggn_gram", "exact_root"
+
+    def _plain(self, state: Tensor) -> Tensor:
+        return rearrange(state, "n m v w -> v n w m").contiguous()

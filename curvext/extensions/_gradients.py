@@ -1,25 +1,87 @@
 """Per-sample gradients and their statistics."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
-from curvext._engine.base.arguments import chosen_samples, picked, sample_indices
-from curvext._engine.base.ranks import Group
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from curvext._engine.base.arguments import chosen_samples, sample_indices
+from curvext._engine.base.torch.tensors import as_real
 from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.drivers.datasets.concatenation import Concatenation
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.sums import Sum
-from curvext._engine.forms.reductions.accumulator import Reduction
+from curvext._engine.forms.kernels.squares import squared_lengths, squares
+from curvext._engine.forms.reductions.custom import Block
+from curvext._engine.forms.reductions.kernel import Kernel
 from curvext._engine.forms.reductions.statistics import Dots, Norms, Squares, Stack
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
 
 
-class BatchGrad(Extension):
+class Values(Extension):
+    """The values themselves, for all samples or for some. A state is `[n, V, *p]`."""
+
+    per_sample, degree = True, 1
+
+    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
+        self.subsampling = sample_indices(subsampling)
+
+    def reduce(self, block: Block) -> Tensor:
+        return block.values.transpose(0, 1)
+
+    def merge(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], 1)
+
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        source, samples = self._source(run), chosen_samples(self.subsampling, run.n)
+        stack = run.need(source, Stack, self._columns(run), samples, self.source == "jacobian")
+        return lambda index: stack(index).transpose(0, 1)
+
+    def _joined(self, states: list[Tensor]) -> Tensor:
+        """Longer sequences have more columns, and a root stays one when columns of zeros are added."""
+        most = max(state.shape[1] for state in states)
+        margins = ([0, 0] * (state.ndim - 2) + [0, most - state.shape[1]] for state in states)
+        return torch.cat([F.pad(state, margin) if margin[-1] else state for state, margin in zip(states, margins)])
+
+    @property
+    def _subsampling(self) -> list[int] | None:
+        return self.subsampling
+
+    @property
+    def _needs_common_samples(self) -> bool:
+        return self.source == "gradient"
+
+
+class SumOfSquares(Extension):
+    """Squares, summed over columns and samples."""
+
+    degree = 2
+
+    def reduce(self, block: Block) -> Tensor:
+        return squares(block.values).sum((0, 1))
+
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        return run.need(self._source(run), Squares)
+
+
+class InnerProducts(Extension):
+    """Between all columns of all samples. A state is `[N, N, V, V]`."""
+
+    def reduce_pair(self, first: Block, second: Block) -> Tensor:
+        left, right = (as_real(block.values)[..., None].flatten(2) for block in (first, second))
+        return torch.einsum("vnp,wmp->nmvw", left, right)
+
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        kernel = run.need(self._source(run), Kernel, self._columns(run))
+        return lambda index: rearrange(kernel(index), "n v m w -> n m v w")
+
+    @property
+    def _needs_common_samples(self) -> bool:
+        return False
+
+
+class BatchGrad(Values):
     """`grad_batch`, `[N, *p]`: the gradient gₙ of each sample.
 
     Args:
@@ -30,60 +92,43 @@ class BatchGrad(Extension):
     savefield = "grad_batch"
     _cheaper = "BatchL2Grad, Variance, ClippedGrad or BatchDotGrad, subsampling, or an extension_hook that deletes it"
 
-    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
-        self.subsampling = sample_indices(subsampling)
+    def reduce(self, block: Block) -> Tensor:
+        return block.values[0]
 
-    def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         stack = run.need(GRADIENT, Stack, 1, chosen_samples(self.subsampling, run.n))
         return lambda index: stack(index).squeeze(0)
 
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Concatenation(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return result, picked(reference.gradients[index], self.subsampling)
+    def _joined(self, states: list[Tensor]) -> Tensor:
+        return torch.cat(states)
 
 
-class Statistic(Extension):
-    """One reduction of the gradient."""
-
-    _reduction: type[Reduction]
-
-    def _request(self, run: Run) -> Reader:
-        run.plan.require_common_samples(type(self).__name__)
-        return run.need(GRADIENT, self._reduction)
-
-
-class BatchL2Grad(Statistic):
+class BatchL2Grad(Extension):
     """`batch_l2`, `[N]`: the squared norm ‖gₙ‖² of each sample's gradient."""
 
-    savefield, _reduction = "batch_l2", Norms
+    savefield, per_sample, degree = "batch_l2", True, 2
 
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Concatenation(self, parameters, group, degree=2)
+    def reduce(self, block: Block) -> Tensor:
+        return squared_lengths(block.values[0, ..., None].flatten(1))
 
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return result, reference.rows(index).square().sum(1)
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        return run.need(GRADIENT, Norms)
 
 
-class SumGradSquared(Statistic):
+class SumGradSquared(SumOfSquares):
     """`sum_grad_squared`, `p`: Σₙ gₙ², elementwise."""
 
-    savefield, _reduction = "sum_grad_squared", Squares
-
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return Sum(self, parameters, group, degree=2)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return result, reference.gradients[index].square().sum(0)
+    savefield = "sum_grad_squared"
 
 
-class BatchDotGrad(Statistic):
+class BatchDotGrad(Extension):
     """`batch_dot`, `[N, N]`: the inner products gₙ·gₘ."""
 
-    savefield, _reduction = "batch_dot", Dots
-    _unmergeable = "it pairs samples of different batches. Accumulate BatchGrad, and multiply those"
+    savefield = "batch_dot"
 
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return result, reference.rows(index) @ reference.rows(index).T
+    def reduce_pair(self, first: Block, second: Block) -> Tensor:
+        left, right = (as_real(block.values[0])[..., None].flatten(1) for block in (first, second))
+        return left @ right.T
+
+    def _quick_states(self, run: Run, factor: float) -> Reader:
+        return run.need(GRADIENT, Dots)

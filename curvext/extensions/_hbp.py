@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -23,11 +23,7 @@ from curvext._engine.graph.sweep import add_into
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
-from curvext.extensions._base import Comparison
 from curvext.extensions._kronecker import KroneckerFactors, shared_moments
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -102,7 +98,7 @@ class HBP(KroneckerFactors):
                 f"A root of the loss's Hessian gives the GGN alone, not '{curv_type}'. Use BATCH_AVERAGE for it."
             )
 
-    def _request(self, run: Run) -> Reader:
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         source = self._source(run)
         moments = _SquaredMeans(exposed=False) if self._squares_mean else run.shared(shared_moments)
         if not self._averages:
@@ -134,9 +130,6 @@ class HBP(KroneckerFactors):
                 "before they multiply. Use KFLR or KFAC."
             )
         return super()._merger(parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return None if self._averages else super()._compare(result, index, reference)
 
 
 class _SquaredMeans(SharedMoments):

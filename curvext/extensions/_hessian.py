@@ -1,34 +1,24 @@
 """Exact diagonals of the Hessian."""
 
-from typing import TYPE_CHECKING, Any
-
 from torch import Tensor
 
-from curvext._engine.base.ranks import Group
 from curvext._engine.curvature.residual import NonlinearOps, ResidualRoots, residual_diagonal
 from curvext._engine.curvature.sources import ExactRoot
-from curvext._engine.drivers.datasets.concatenation import Concatenation
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.sums import Sum
 from curvext._engine.forms.kernels.memory import clone
 from curvext._engine.forms.reductions.statistics import SampleSquares, Squares
 from curvext._engine.graph.second_order import require_twice_differentiable
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
+from curvext.extensions._ggn import SampleDiagonals
 
 
 class _HessianDiagonal(Extension):
     """The Gauss-Newton diagonal, plus what the model's own operations add."""
 
-    source = "exact_root"
+    source, degree = "exact_root", 2
 
-    def _request(self, run: Run) -> Reader:
-        if self.per_sample:
-            run.plan.require_common_samples(type(self).__name__)
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         run.require_real("Hessian diagonal")
         require_twice_differentiable(run.graph, (op for op in run.plan.cut.model if op.reach))
         reduction, bends = SampleSquares if self.per_sample else Squares, NonlinearOps(run.plan)
@@ -56,13 +46,6 @@ class _HessianDiagonal(Extension):
 
         return read
 
-    def _merger(self, parameters: Parameters, group: Group) -> Merger:
-        return (Concatenation if self.per_sample else Sum)(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        expected = reference.hessian(self.per_sample)[index]
-        return reference.entries(result, index), expected if self.per_sample else expected[0]
-
 
 class DiagHessian(_HessianDiagonal):
     """`diag_h`, `p`: the exact diagonal of d²L/dθ².
@@ -74,7 +57,7 @@ class DiagHessian(_HessianDiagonal):
     savefield, per_sample = "diag_h", False
 
 
-class BatchDiagHessian(_HessianDiagonal):
+class BatchDiagHessian(_HessianDiagonal, SampleDiagonals):
     """`diag_h_batch`, `[N, *p]`: the exact diagonal of each sample's Hessian, Gₙ + gₙᵀ d²fₙ/dθ²."""
 
     savefield, per_sample = "diag_h_batch", True

@@ -21,7 +21,7 @@ class KFRA(Extension):
     savefield, source = "kfra", "exact_root"
     _unmergeable = "it averages over the whole batch at each layer, before the next. Use KFLR or KFAC"
 
-    def _request(self, run: Run) -> Reader:
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         source = self._source(run)
         descent = Descent(run.objective, find_chain(run.graph, run.plan), run.shared(shared_moments), run.state)
         run.before_pass(partial(descent.descend, source, {}))

@@ -1,7 +1,7 @@
 """Kronecker factors of each parameter's block of the Gauss-Newton matrix or the empirical Fisher."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Literal, get_args
 
 from torch import Tensor, nn
 
@@ -18,10 +18,7 @@ from curvext._engine.forms.reductions.input_factor import MAX_DIM, Recipe, Share
 from curvext._engine.plan.padding import Padding
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
 
 Approximation = Literal["expand", "reduce", "backpack"]
 
@@ -91,8 +88,12 @@ class KroneckerFactors(Extension):
             raise ValueError(f"mask must be a tensor [N, T], or the name of the argument that holds one, not {found}.")
         self.mask, self.pairs, self.join_bias = mask, pairs, join_bias
 
-    def _request(self, run: Run) -> Reader:
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         return self._factors_of(self._source(run), run)
+
+    @property
+    def _needs_common_samples(self) -> bool:
+        return False
 
     def _factors_of(self, source: Source, run: Run) -> Reader:
         recipe = Recipe(
@@ -104,17 +105,6 @@ class KroneckerFactors(Extension):
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:
         return FactorSum(self, parameters, group)
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        if len(result) > 1:
-            return None
-        diagonal = result[0] if result[0].ndim == 1 else result[0].diagonal()
-        return reference.entries(diagonal.view(reference.units[index].shape[1:]), index), self._diagonal(
-            index, reference
-        )
-
-    def _diagonal(self, index: int, reference: "Reference") -> Tensor:
-        return reference.ggn(self._columns_from)[index].sum(0)
 
 
 class KFLR(KroneckerFactors):
@@ -186,6 +176,3 @@ class EmpiricalKFAC(KroneckerFactors):
     """
 
     savefield = "kfac_emp"
-
-    def _diagonal(self, index: int, reference: "Reference") -> Tensor:
-        return reference.entries(reference.gradients[index], index).square().sum(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -29,10 +29,7 @@ from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.run.quantity import Reader
 from curvext._engine.run.run import Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
-from curvext.extensions._base import Comparison, Extension
-
-if TYPE_CHECKING:
-    from curvext.checks._reference import Reference
+from curvext.extensions._base import Extension
 
 BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.
 
@@ -46,7 +43,7 @@ class _Product(Extension):
     def _multiplier(self, objective: Objective) -> BlockProduct:
         raise NotImplementedError
 
-    def _request(self, run: Run) -> Reader:
+    def _quick_states(self, run: Run, factor: float) -> Reader:
         run.require_real(type(self).__name__)
         run.keep_graph()
         multiply, parameters = _guarded(self._multiplier(run.objective), run.graph, self.savefield), run.parameters
@@ -138,11 +135,6 @@ class GGNMP(_Product):
     def __init__(self, savefield: str = "ggnmp") -> None:
         self.savefield = savefield
 
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result(reference.units[index]), index).diagonal(), reference.ggn(ExactRoot())[
-            index
-        ].sum(0)
-
     def _multiplier(self, objective: Objective) -> BlockProduct:
         by_jacobian = _sandwich(objective, {})
         try:
@@ -173,9 +165,6 @@ class HMP(_Product):
 
     def __init__(self, savefield: str = "hmp") -> None:
         self.savefield = savefield
-
-    def _compare(self, result: Any, index: int, reference: "Reference") -> Comparison:
-        return reference.entries(result(reference.units[index]), index).diagonal(), reference.hessian(False)[index][0]
 
     def _multiplier(self, objective: Objective) -> BlockProduct:
         graph = objective.graph

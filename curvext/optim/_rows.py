@@ -10,7 +10,7 @@ from torch import Tensor
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.forms.kernels.memory import spans
-from curvext._engine.forms.reductions.custom import Block, Custom, Outers
+from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext._engine.run.context import compute
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.run import Run
@@ -189,8 +189,9 @@ class _Tangents(Extension):
     def _part(self, parameter: Tensor, like: Tensor) -> Tensor:
         return (self._vector[parameter] if parameter in self._vector else torch.zeros_like(parameter)).to(like)
 
-    def _states(self, run: Run, factor: float) -> Reader:
-        return run.need(self._source(run), Custom, self, factor)  # Calls of unequal size are joined.
+    @property
+    def _needs_common_samples(self) -> bool:
+        return False
 
 
 def _places(run: Run, outputs: Sequence[Tensor]) -> Tensor:

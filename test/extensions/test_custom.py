@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from curvext import Extension, UnsupportedError, accumulate, extend, extract, unextend, verify
@@ -12,7 +13,7 @@ from curvext import extensions as ext
 from curvext._engine.forms.kernels import memory
 from test.engine.drivers.problems import cut, one_batch, problem
 from test.kronecker.test_ekfac import other_convolutions, tied
-from test.support import batch, mlp, run, table_rows
+from test.support import batch, gradients_by_loop, mlp, run, sample_losses, table_rows
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -172,3 +173,53 @@ def test_an_indefinite_hessian_has_no_root():
     model, loss_fn, x, y = problem("summed")
     with pytest.raises(UnsupportedError, match="indefinite.*Squares"):
         one_batch(model, lambda out, y: -loss_fn(out, y), x, y, Squares("exact_root"))
+
+
+class Deviation(ext.Variance):
+    savefield = "deviation"
+
+    def finish(self, state):
+        return state.sqrt()
+
+
+class Magnitudes(ext.SumGradSquared):
+    savefield, degree = "magnitudes", 1
+
+    def reduce(self, block):
+        return block.values.abs().sum((0, 1))
+
+
+class Distances(Extension):
+    savefield = "distances"
+
+    def reduce_pair(self, first, second):
+        return torch.cdist(first.values[0].flatten(1), second.values[0].flatten(1), p=1)
+
+
+@pytest.mark.usefixtures("float64")
+def test_subclasses_of_our_own_and_pairs_in_tiles(monkeypatch):
+    monkeypatch.setattr("curvext._engine.forms.reductions.kernel._TILE", 45)
+    model, (x, y), loss_fn = extend(mlp()), batch(), nn.CrossEntropyLoss()
+    weight = model[0].weight
+    (gradients,) = gradients_by_loop(sample_losses(model(x), y) / len(x), [weight])
+    with extract(Deviation(), Magnitudes(), Distances()):
+        loss_fn(model(x), y).backward()
+    merged = accumulate(model, loss_fn, [(x[:2], y[:2]), (x[2:], y[2:])], Deviation(), Magnitudes())
+    for savefield, expected in ("deviation", gradients.std(0, correction=0)), ("magnitudes", gradients.abs().sum(0)):
+        assert_close([getattr(weight, savefield), merged[savefield]["0.weight"]], [expected] * 2)
+    assert_close(weight.distances, (gradients[:, None] - gradients).abs().sum((2, 3)))
+    assert verify(model, loss_fn, x, y, Deviation(), Magnitudes(), Distances())
+
+
+@pytest.mark.parametrize("has_rows", [False, True])
+@pytest.mark.parametrize("chunk", [20, 60])
+def test_a_state_on_pairs_from_one_block_is_refused_with_the_remedy(has_rows, chunk, device):
+    class Gram(Extension):
+        savefield, per_sample = "gram", has_rows
+
+        def reduce(self, block):
+            return block.values[0].flatten(1) @ block.values[0].flatten(1).T
+
+    model, (x, y) = extend(mlp()), batch()
+    with patch.dict(memory._CHUNK, {device: chunk}), pytest.raises(ValueError, match="reduce_pair"), extract(Gram()):
+        sample_losses(model(x), y).sum().backward()

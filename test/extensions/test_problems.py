@@ -97,6 +97,9 @@ def test_ggn_root(trial):
     root = trial.result(extensions.SqrtGGNExact())
     assert {len(part) for part in root.values()} == {trial.reference.owns.sum(1).max().item()}
     check_root(trial, root, range(trial.problem.n))
+    flat = {name: part[..., None].flatten(2).double() for name, part in root.items()}
+    grams = {name: torch.einsum("vnp,wmp->vnwm", part, part) for name, part in flat.items()}
+    trial.compare(trial.result(extensions.GGNGram()), grams)
     check_root(trial, trial.result(extensions.SqrtGGNExact(trial.subset)), trial.subset)
 
 

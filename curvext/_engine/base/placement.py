@@ -8,6 +8,7 @@ left to do keeps answering until the others are done.
 import pickle
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
@@ -187,6 +188,24 @@ class ShardedPlacement:
         term = torch.zeros(parameter.shape, dtype=dtype, device=self.device) if term is None else term
         summed = sum_like(parameter, term, self.group)
         self._totals[place] = self._totals[place].add_(summed) if place in self._totals else summed
+
+
+@dataclass
+class Scattered:
+    """The reader of a sum over all ranks, to which this run adds its terms, times `factor`.
+
+    A merger sets `key` and `factor` to collect several batches, and reads the sum from the lockstep in the end.
+    """
+
+    lockstep: ShardedPlacement
+    parameters: list[Tensor]
+    source: Hashable
+    request: Any
+    key: Hashable
+    factor: float = 1
+
+    def __call__(self, index: int) -> Tensor:
+        return self.lockstep.take(self.key, self.parameters[index])
 
 
 def _portable(error: Exception) -> Exception:

@@ -24,7 +24,7 @@ from curvext._engine.forms.kernels.memory import spans
 from curvext._engine.graph.calls import Cotangents
 from curvext._engine.graph.ops import Op, reach_of
 from curvext._engine.graph.second_order import differentiable_gradients, require_twice_differentiable
-from curvext._engine.graph.sweep import Bundle, Step, map_columns, sweep
+from curvext._engine.graph.sweep import Step, Tensors, map_columns, sweep
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import Plan
 
@@ -129,7 +129,7 @@ def residual_diagonal(objective: Objective, parameter: Tensor, per_sample: bool)
 
 
 def _jacobian_diagonal(graph: ModelGraph, output: Tensor | None, parameter: Tensor, at_once: int) -> Tensor:
-    def row(unit: Bundle) -> Bundle:
+    def row(unit: Tensors) -> Tensors:
         return {0: pull_back(graph, [output], [parameter], [unit[0]])[0]}
 
     diagonal = parameter.new_zeros(parameter.numel())

@@ -20,7 +20,7 @@ from curvext._engine.graph.ops import Edge, LiveOp, Op
 from curvext._engine.graph.recurrence import unrolled
 from curvext._engine.graph.vjps import VJPS
 
-Bundle = dict[int, Tensor]
+Tensors = dict[int, Tensor]
 Step = tuple[Op, Sequence[int]]  # An operation, and the slots to which it passes cotangents on.
 _MOST_COLUMNS_IN_A_LOOP = 4  # Past this, vmap's overhead pays.
 _vmap_verdicts = Cache(2**22)
@@ -104,8 +104,8 @@ def _call_on_columns(op: LiveOp, cotangents: Cotangents, slots: Sequence[int]) -
 
 
 def map_columns(
-    function: Callable[[Bundle], Bundle], columns: Bundle, vectorize: bool = True, key: Hashable = None
-) -> Bundle:
+    function: Callable[[Tensors], Tensors], columns: Tensors, vectorize: bool = True, key: Hashable = None
+) -> Tensors:
     """Apply a linear function along the leading axis of some tensors. Functions with one `key` behave alike."""
     count = len(next(iter(columns.values())))
     if vectorize and count > _MOST_COLUMNS_IN_A_LOOP and (verdict := _vmap_verdicts.get(key)) is not False:
@@ -118,13 +118,13 @@ def map_columns(
     }
 
 
-def _vectorized(function: Callable[[Bundle], Bundle], columns: Bundle) -> Bundle | None:
+def _vectorized(function: Callable[[Tensors], Tensors], columns: Tensors) -> Tensors | None:
     with suppress(RuntimeError), quiet_vmap():  # Some derivatives write into fresh tensors, which vmap refuses.
         return torch.vmap(function)(columns)
     return None
 
 
-def _tried(function: Callable[[Bundle], Bundle], columns: Bundle, count: int, key: Hashable) -> Bundle | None:
+def _tried(function: Callable[[Tensors], Tensors], columns: Tensors, count: int, key: Hashable) -> Tensors | None:
     """Use vmap, if it agrees with a plain call on a mixture of the columns. For `cdist` it does not."""
 
     def mixed(column: Tensor) -> Tensor:

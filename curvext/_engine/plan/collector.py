@@ -1,7 +1,7 @@
 """Turning the cotangents of one pass into one form per parameter, each as soon as it is complete."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from curvext._engine.base.torch.nodes import sequence_number
 from curvext._engine.forms.base import Form
@@ -9,7 +9,6 @@ from curvext._engine.forms.joined import join
 from curvext._engine.graph.calls import Cotangents
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import Edge, Op
-from curvext._engine.plan.groups import Bundler
 from curvext._engine.plan.plan import Plan, Use
 from curvext._engine.plan.rules.general import masked, through_shared
 
@@ -19,8 +18,6 @@ class Collector:
 
     def __init__(self, graph: Graph, plan: Plan, columns: int, finish: Callable[[int, Form | None], None]) -> None:
         self.graph, self.plan, self.columns, self.finish = graph, plan, columns, finish
-        self.skipped: Collection[int] = ()  # Parameters with a sole use that want nothing.
-        self.bundlers: dict[Op, Bundler] = {}  # They stand in for `finish`.
         self._awaited = dict(plan.arrivals)
         self._arrived: dict[Edge, list[Form]] = defaultdict(list)
         self._need_nodes: list[Edge] = []
@@ -28,13 +25,8 @@ class Collector:
     def visit(self, op: Op, cotangents: Cotangents) -> None:
         if (uses := self.plan.uses.get(op)) is None:
             return
-        if bundler := self.bundlers.get(op):
-            bundler.arrive(op, [None if cotangents[0] is None else cotangents[0][0]])
-            return
         for use in uses:
             shortcut = self.plan.shortcuts.get((op, use.slot))
-            if shortcut and shortcut[0] in self.skipped:
-                continue
             form = self._form(use, cotangents)
             if shortcut:
                 self.finish(shortcut[0], form.transposed() if form and shortcut[1] else form)

@@ -17,7 +17,7 @@ from curvext._engine.plan.audit import audit
 from curvext._engine.plan.explanation import describe
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import make_plan
-from curvext._engine.run.gradient_pass import BackwardCall, tensor_of
+from curvext._engine.run.call import BackwardCall, tensor_of
 from curvext._engine.run.publisher import Hook
 from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.results import remove_results

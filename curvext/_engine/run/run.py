@@ -3,33 +3,37 @@
 Whatever can be refused is refused before autograd's pass, which is the first thing to change a parameter.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from curvext._engine.base.errors import SlowPathWarning, no_complex, warn
+from curvext._engine.base.errors import SlowPathWarning, UnsupportedError, no_complex, warn
 from curvext._engine.base.parameter_set import ParameterSet
-from curvext._engine.base.torch.checkpoints import KeepRecomputed, make_rereadable
+from curvext._engine.base.placement import Scattered
+from curvext._engine.base.torch.checkpoints import make_rereadable
 from curvext._engine.base.torch.state import without_autocast
 from curvext._engine.curvature.objective import Objective
-from curvext._engine.curvature.output_layer import output_layer
-from curvext._engine.curvature.sources import GRADIENT, ExactRoot, SampledRoot, Source
+from curvext._engine.curvature.sources import GRADIENT, Source
 from curvext._engine.forms.base import Form
-from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, PassState, Reduction, add_bundle
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, PassState, Reduction
 from curvext._engine.graph.sweep import sweep
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.explanation import warn_of_assumptions
-from curvext._engine.plan.groups import bundlers
 from curvext._engine.plan.mixing import Verdict
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import Plan
 from curvext._engine.run.budget import ALWAYS_FITS, explain_out_of_memory, require_memory
-from curvext._engine.run.gradient_pass import BackwardCall, GradientPass
+from curvext._engine.run.call import BackwardCall
+from curvext._engine.run.gradient_pass import carry_by_autograd
+from curvext._engine.run.plugins import stages_of
 from curvext._engine.run.publisher import Hook, Publisher
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.results import remove_results
+from curvext._engine.run.stages import Pass, sweep_through
 
 T = TypeVar("T")
 
@@ -39,7 +43,10 @@ class Run:
 
     Attributes:
         results_are_joint: Whether a parameter's result depends on the other parameters.
+        may_refuse_late: Whether a refusal may come after autograd's pass. `.grad` is then put back.
     """
+
+    _sweeps_gradient = False
 
     def __init__(
         self, graph: ModelGraph, plan: Plan, call: BackwardCall, hook: Hook | None = None, allow_coupling: bool = False
@@ -49,7 +56,9 @@ class Run:
         self.state = PassState(
             self.n, lambda index: graph.names[index], graph.lockstep.device if graph.lockstep else None
         )
-        self.results_are_joint = False
+        self.results_are_joint = self.may_refuse_late = False
+        self._scattered: list[Scattered] = []
+        self._cleanup = ExitStack()
         self._readers: dict[str, Reader] = {}
         self._shared: dict[Callable, Any] = {}
         self._accumulators: dict[Source, dict[int, Accumulator]] = {}
@@ -127,14 +136,17 @@ class Run:
     def finish(self, stores: bool = True) -> Any:
         """Without `stores`, results are read, which is all that some quantities need, but left on no parameter."""
         if stores:
+            kept = set(map(id, self.parameters)) if self.may_refuse_late else ()  # Until new results replace them.
             for parameter in self.graph.all_parameters:
-                if parameter.__dict__:
+                if parameter.__dict__ and id(parameter) not in kept:
                     remove_results(parameter, self._readers)
         publisher = Publisher(self.graph, self._readers, self.hook, self._waits_for_all, self._release, stores)
-        with explain_out_of_memory():
-            returned = GradientPass(self.graph, self.plan, self.call, self._unswept(), publisher).execute(
-                self._may_hold
-            )
+        this = self._pass(
+            GRADIENT, {} if self._sweeps_gradient else self._accumulators.get(GRADIENT, {}), is_swept=False
+        )
+        restores = self.may_refuse_late and self.call.wants_gradients
+        with explain_out_of_memory(), _restoring(self.graph.variables) if restores else nullcontext():
+            returned = carry_by_autograd(stages_of(this), this, publisher, self.is_checkpointed)
             with torch.set_grad_enabled(self.call.create_graph), without_autocast():
                 self.state.run_checks()
                 publisher.finish()
@@ -143,14 +155,11 @@ class Run:
         return returned
 
     def close(self) -> None:
+        self._cleanup.close()
         vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
 
     def _request(self, quantity: Quantity) -> Reader:
         return quantity._request(self)
-
-    def _unswept(self) -> dict[int, Accumulator]:
-        """Return the tallies that autograd's pass is to feed."""
-        return self._accumulators.get(GRADIENT, {})
 
     def _waits_for_all(self) -> bool:
         return self.results_are_joint or self.state.has_open_checks
@@ -162,60 +171,16 @@ class Run:
 
     @property
     def _may_hold(self) -> bool:
-        """Holding tensors to the end would undo what a hook, a checkpoint or sharding saves."""
         return self.hook is None and not self.is_checkpointed and not self.graph.lockstep
 
+    def _pass(self, source: Source, accumulators: dict[int, Accumulator], is_swept: bool) -> Pass:
+        options = is_swept, self.hook is not None, self._may_hold, self._scattered, self._cleanup
+        return Pass(self.graph, self.plan, self.call, source, accumulators, lambda: self.objective, *options)
+
     def _sweep(self, source: Source) -> None:
-        accumulators, scale = self._accumulators[source], self.call.scale
-        lift = None if scale is None else scale if source.has_one_column else scale.sqrt()  # Against underflow.
-        done = self._close_output_layer(accumulators) if source == ExactRoot() else []
-        if done and len(done) == sum(1 for _ in self.plan.used):
-            return
-        for number, (columns, place) in enumerate(source.sweeps(self.objective)):
-
-            def finish(index: int, form: Form | None, place: ColumnRange = place, first: bool = not number) -> None:
-                if form is not None:
-                    self._take(source, index, form if lift is None else form.scaled(lift.reciprocal()), place, first)
-
-            def finish_bundle(indices: list[int], form: Form, place: ColumnRange = place) -> None:
-                unlifted = form if lift is None else form.scaled(lift.reciprocal())
-                add_bundle([accumulators[index] for index in indices], unlifted, place)
-
-            if lift is not None:
-                columns = {edge: column * lift.to(column.device) for edge, column in columns.items()}
-            collector = Collector(self.graph, self.plan, len(next(iter(columns.values()))), finish)
-            collector.skipped = done
-            if source.has_one_column or source == SampledRoot(1):
-                collector.bundlers = (
-                    bundlers(self.graph, self.plan, accumulators, finish_bundle) if self._may_hold else {}
-                )
-            sweep(self.graph, self.plan.steps, columns, collector.visit)
+        accumulators = self._accumulators[source]
+        sweep_through(stages_of(self._pass(source, accumulators, is_swept=True)), self.graph, self.plan)
         self._supply_inputs(accumulators)
-
-    def _take(self, source: Source, index: int, form: Form, place: ColumnRange, is_first: bool) -> None:
-        accumulator = self._accumulators[source][index]
-        if is_first and self.hook and not form.calls_nodes and not source.has_one_column:
-            accumulator.deferred.append((form, place))  # Large results then exist only until the hook has run.
-        else:
-            accumulator.catch_up()
-            accumulator.add(form, place)
-
-    def _close_output_layer(self, accumulators: dict[int, Accumulator]) -> list[int]:
-        """Serve the parameters whose exact curvature has a closed form, and return them."""
-        if (found := output_layer(self.objective)) is None:
-            return []
-        root, layer, indices = found
-        done = [i for i in indices if all(reduction.knows_softmax for reduction in accumulators[i].reductions.values())]
-
-        def finish(index: int, form: Form | None) -> None:
-            for reduction in accumulators[index].reductions.values():
-                if index in done and form:
-                    reduction.absorb_softmax(form, root.summed)
-
-        if done:
-            with KeepRecomputed():
-                Collector(self.graph, self.plan, 1, finish).visit(layer, [root.diagonal().view(1, *layer.shape)])
-        return done
 
     def _supply_inputs(self, accumulators: dict[int, Accumulator]) -> None:
         """Where the loss is flat no column arrives, but a statistic of the inputs is due all the same."""
@@ -303,3 +268,14 @@ class Run:
 
     def _listed(self, indices: Sequence[int]) -> str:
         return ", ".join(self.graph.names[index] for index in sorted(set(indices)))
+
+
+@contextmanager
+def _restoring(variables: Sequence[Tensor]) -> Iterator[None]:
+    before = [None if variable.grad is None else variable.grad.clone() for variable in variables]
+    try:
+        yield
+    except UnsupportedError:
+        for variable, gradient in zip(variables, before):
+            variable.grad = gradient
+        raise

@@ -4,59 +4,35 @@ All results come from sweeps, the gradient's too, so that every refusal and erro
 pass starts, which is then FSDP's alone. Each layer's sums are scattered over the ranks as soon as they are made.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
-from torch import Tensor
-
 from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.placement import Scattered, ShardedPlacement
 from curvext._engine.curvature.sources import GRADIENT, Source
-from curvext._engine.forms.base import Form
-from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction, Request
+from curvext._engine.forms.reductions.accumulator import Reduction
+from curvext._engine.run.plugins.scattering import SUMS
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.run import Run
-
-
-@dataclass
-class Scattered:
-    """The reader of a sum over all ranks, to which this run adds its terms, times `factor`.
-
-    A merger sets `key` and `factor` to collect several batches, and reads the sum from the lockstep in the end.
-    """
-
-    lockstep: ShardedPlacement
-    parameters: list[Tensor]
-    request: tuple[Source, Request]
-    key: Hashable
-    factor: float = 1
-
-    def __call__(self, index: int) -> Tensor:
-        return self.lockstep.take(self.key, self.parameters[index])
 
 
 class ShardedRun(Run):
     """Per-sample results are this rank's. All others are over all ranks."""
 
     is_checkpointed = False  # No form is held, with or without.
+    _sweeps_gradient = True
 
     @property
     def lockstep(self) -> ShardedPlacement:
         assert self.graph.lockstep is not None
         return self.graph.lockstep
 
-    @cached_property
-    def _sums(self) -> list[Scattered]:
-        return []
-
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
         read = super().need(source, kind, *options)
-        if not kind.is_sum:
+        if not issubclass(kind, SUMS):
             return read
-        self._sums.append(Scattered(self.lockstep, self.parameters, (source, (kind, options)), len(self._sums)))
-        return self._sums[-1]
+        self._scattered.append(Scattered(self.lockstep, self.parameters, source, (kind, options), len(self._scattered)))
+        return self._scattered[-1]
 
     def _request(self, quantity: Quantity) -> Reader:
         if self.call.create_graph:
@@ -91,25 +67,9 @@ class ShardedRun(Run):
             self.lockstep.meet()
             self._sweep(source)
 
-    def _close_output_layer(self, accumulators: dict[int, Accumulator]) -> list[int]:
-        return []
-
-    def _take(self, source: Source, index: int, form: Form, place: ColumnRange, is_first: bool) -> None:
-        accumulator = self._accumulators[source][index]
-        accumulator.add(form, place)
-        terms: dict[Request, Tensor] = {}
-        for total in self._sums:
-            if total.request[0] == source:
-                if (request := total.request[1]) not in terms:
-                    terms[request] = accumulator.reductions[request].taken()
-                self.lockstep.add(total.key, accumulator.parameter, terms[request] * total.factor)
-
-    def _unswept(self) -> dict[int, Accumulator]:
-        return {}
-
     def _sizes(self) -> dict[int, int]:
         sizes, ranks = super()._sizes(), self.lockstep.group.size()
-        for source, request in {total.request for total in self._sums}:
+        for source, request in {(total.source, total.request) for total in self._scattered}:
             for index, accumulator in self._accumulators[source].items():
                 sizes[index] -= accumulator.reductions[request].bytes * (ranks - 1) // ranks
         return sizes

@@ -144,9 +144,9 @@ def holds_one_block_at_a_time():
 
     class Counting(ext.DiagGGNMC):
         def _request(self, run):
-            take, units = run._take, units_of(list(model.modules()))
-            run._take = lambda *arguments: (
-                take(*arguments),
+            add, units = run.lockstep.add, units_of(list(model.modules()))
+            run.lockstep.add = lambda *arguments: (
+                add(*arguments),
                 counts.append((sum(unit.is_gathered for unit in units), len(run.lockstep._unsent))),
             )
             return super()._request(run)

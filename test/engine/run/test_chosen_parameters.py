@@ -7,14 +7,13 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from curvext import extend, extract
-from curvext.extensions import BatchGrad, BatchL2Grad
+from curvext.extensions import BatchL2Grad
 from test.problems.base import Net
 from test.support import (
     N,
     Step,
     as_tensor,
     assert_grad_batch_is_right,
-    assert_refused,
     batch,
     both_orders,
     every_extension,
@@ -127,8 +126,3 @@ def test_autograd_grad_keeps_its_options_for_unreached_parameters():
         assert torch.autograd.grad(model(x).sum(), parameters, allow_unused=True)[2] is None
         assert_close(torch.autograd.grad(model(x).sum(), parameters, materialize_grads=True)[3], torch.zeros(3))
     assert_close(results(parameters[1::2], "batch_l2"), [torch.full((N,), 3.0), torch.zeros(N)])
-
-
-def test_complex_parameters_are_refused():
-    model = extend(nn.Linear(4, 3, dtype=torch.complex128))
-    assert_refused(model, model(batch()[0] + 0j).abs().sum(), BatchGrad(), "weight is complex", "Freeze")

@@ -15,8 +15,8 @@ from curvext._engine.drivers.compile.variants import Calls, Compiled, Outcome
 from curvext._engine.drivers.datasets.batch import Batch
 from curvext._engine.hooks import extended
 from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.run.call import BackwardCall
 from curvext._engine.run.context import execute, extract, require_extensions
-from curvext._engine.run.gradient_pass import BackwardCall
 from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.results import remove_results
 from curvext._engine.run.run import Run

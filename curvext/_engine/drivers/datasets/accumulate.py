@@ -1,7 +1,7 @@
 """The extensions' results over a whole data set."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,16 +10,14 @@ from curvext._engine.drivers.datasets.merging import feed_data, trainable
 from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext._engine.run.context import require_extensions
-
-if TYPE_CHECKING:
-    from curvext.extensions._base import Extension
+from curvext._engine.run.quantity import Quantity
 
 
 def accumulate(
     model: nn.Module,
     loss_fn: Callable[[Any, Any], Tensor],
     data: Iterable[Any],
-    *extensions: "Extension",
+    *extensions: Quantity,
     params: Iterable[Tensor] | None = None,
     allow_coupling: bool = False,
     reduction: LossReduction = None,
@@ -36,7 +34,7 @@ def accumulate(
         loss_fn: `loss_fn(output, targets)` is a batch's scalar loss. A mean gives the mean over all the data.
         data: `(inputs, targets)` pairs. A dict reaches the model as `**inputs`, a tuple or list as `*inputs`.
             A mapping alone, as Hugging Face's batches are, stands for `(batch, None)`.
-        *extensions: Any but `BatchDotGrad`, `TangentKernel`, `KFRA`, `HMP`, `GGNMP` and `PCHMP`.
+        *extensions: Any but those on pairs of samples, `KFRA`, `HMP`, `GGNMP` and `PCHMP`.
         params: The parameters to compute for. By default all that are trainable.
         allow_coupling: As for `extract`.
         reduction: As for `curvext.operators.Hessian`, where the loss does not show how batches combine.

@@ -1,7 +1,8 @@
 """Kronecker factors. The inputs' factor A is a mean, and any other is a sum."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,10 +11,8 @@ from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.curvature.sources import GRADIENT
 from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.reductions.factors import FactorList
+from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.run import Run
-
-if TYPE_CHECKING:
-    from curvext.extensions._kronecker import KroneckerFactors
 
 
 class _Structure(NamedTuple):
@@ -36,11 +35,11 @@ class _Sums:
 class FactorSum(Merger):
     """Merges factors. `reached` names the parameters that any batch has reached, once `finish` has run."""
 
-    extension: "KroneckerFactors"
+    extension: Any  # One of the Kronecker extensions.
 
-    def __init__(self, extension: "KroneckerFactors", parameters: Parameters, group: Group) -> None:
+    def __init__(self, extension: Quantity, parameters: Parameters, group: Group) -> None:
         super().__init__(extension, parameters, group)
-        self._degree = 2 * extension._degree_of_values
+        self._degree = 2 * self.extension._degree_of_values
         self._samples = 0
         self._layouts: dict[str, _Structure] = {}
         self._sums: dict[str, _Sums] = {}
@@ -49,7 +48,7 @@ class FactorSum(Merger):
     def request(self, run: Run, weight: float) -> Adder:
         self._samples += run.n
         # Inputs count also where all labels are ignored. The loss then has no curvature to bring them, but a gradient.
-        read = self.extension._request(run) if weight else self.extension._factors_of(GRADIENT, run)
+        read = self.extension._states(run, 1.0) if weight else self.extension._factors_of(GRADIENT, run)
         return lambda name, index: self._add(name, read(index), weight)
 
     def _add(self, name: str, factors: FactorList, weight: float) -> None:
@@ -102,7 +101,7 @@ class FactorSum(Merger):
                         if position == layout.input_factor
                         else divisor**self._degree
                     )
-        return results
+        return {name: self.extension._finished(factors, partial(str, name)) for name, factors in results.items()}
 
     def _count(self, sums: _Sums, layout: _Structure, samples: int) -> float | Tensor:
         if self.extension.approx == "backpack" and not layout.weight_scales:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,10 +23,10 @@ class ColumnRange(NamedTuple):
 
 
 class PassState:
-    """What the tallies of one pass share: the number of samples, buffers, and doubts about digits.
+    """What the accumulators of one pass share: the number of samples, buffers, and checks of digits.
 
     A quick formula may lose digits, which only its values show. A CPU looks at once. On a device that would stall
-    each layer, so all doubts are settled in one read at the end, if the forms may be held so long.
+    each layer, so all checks are made in one read at the end, if the forms may be held so long.
     """
 
     def __init__(self, n: int, name_of: Callable[[int], str], device: torch.device | None = None) -> None:
@@ -35,21 +34,21 @@ class PassState:
         self.n, self.name_of, self.scratch, self.may_wait = n, name_of, Scratch(), False
         self.has_open_checks = False
         self.cancelling: set[int] = set()  # Parameters whose positions cancel, so that shortcuts would lose digits.
-        self._doubts: dict[torch.device, list[tuple[Tensor, Callable[[], None]]]] = defaultdict(list)
+        self._checks: dict[torch.device, list[tuple[Tensor, Callable[[], None]]]] = defaultdict(list)
 
     def can_look(self, form: Form) -> bool:
         return form.device.type == "cpu" or (self.may_wait and not form.calls_nodes)
 
     def redo_if(self, flag: Tensor, redo: Callable[[], None]) -> None:
         if not flag.is_cpu:
-            self._doubts[flag.device].append((flag, redo))
+            self._checks[flag.device].append((flag, redo))
             self.has_open_checks = True
         elif flag:
             redo()
 
     def run_checks(self) -> None:
-        while self._doubts:
-            flags, redos = zip(*self._doubts.popitem()[1])
+        while self._checks:
+            flags, redos = zip(*self._checks.popitem()[1])
             for is_set, redo in zip(torch.stack(flags).tolist(), redos):
                 if is_set:
                     redo()
@@ -87,13 +86,6 @@ class Accumulator:
             self.add(*self.deferred.pop())
 
 
-def add_bundle(accumulators: Sequence[Accumulator], form: Form, place: ColumnRange) -> None:
-    """Add a form of one column that has the samples of each tally in turn."""
-    gradients = cache(lambda: form.dense().reshape(len(accumulators), form.n // len(accumulators), *form.shape))
-    for request, first in accumulators[0].reductions.items():
-        first.absorb_bundle([accumulator.reductions[request] for accumulator in accumulators], form, gradients, place)
-
-
 def stream(form: Form, place: ColumnRange, reductions: Sequence["Reduction"], scratch: Scratch) -> None:
     # A device would read and write a running sum for each block, so a sum over samples goes by rows of the matrix.
     most = 2 * chunk_size(form.device) // max(form.columns * form.n * form.shape[-1], 1) if len(form.shape) == 2 else 0
@@ -119,15 +111,12 @@ class Reduction:
     users = 0  # How often it has been asked for.
     lacks_inputs = False  # True while even a form of zeros would change its result.
     prefers_blocks = False  # True if it is cheaper from blocks, when those are produced anyway.
-    knows_softmax = False  # True if it has `absorb_softmax`.
-    takes_bundles = False  # True if it has `absorb_bundle`.
     is_linear = False  # True if it is complex for a complex parameter.
     takes_rows = False  # True if it has `add_rows`.
-    is_sum = False  # True if it is a sum over samples in the parameter's shape, which can be sharded.
     value: Tensor | None = None
 
     def __init__(self, accumulator: Accumulator) -> None:
-        # Not the tally itself: a cycle would keep results alive until the next garbage collection.
+        # Not the accumulator itself: a cycle would keep results alive until the next garbage collection.
         self.parameter, self.state, self.index = accumulator.parameter, accumulator.state, accumulator.index
         self.n, self.dtype = accumulator.state.n, accumulator.dtype
         if self.dtype.is_complex and not self.is_linear:
@@ -162,24 +151,8 @@ class Reduction:
             self.value = self.zeros(*self.shape)
         return self.value[rows]
 
-    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
-        """Take in the exact curvature of an output layer, in place of columns.
-
-        Args:
-            diagonal: The layer's form, with the diagonal of each row's Hessian as the cotangent.
-            summed: Gives the sum of the rows' Hessians.
-        """
-        raise NotImplementedError
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Any], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        """Serve the reductions of L parameters from their joint form, or from its gradients `[L, N, *shape]`."""
-        raise NotImplementedError
-
     def after(self, form: Form) -> None:
-        """Called when all reductions of the tally have taken the form in."""
+        """Called when all reductions of the accumulator have taken the form in."""
 
     def result(self) -> Any:
         if self.value is None:

@@ -1,7 +1,6 @@
 """Sums of per-sample gradients, each with a weight that depends on its norm."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,17 +17,9 @@ class HeldGradients(Reduction):
     They are held as factors or as they are, whichever is smaller.
     """
 
-    takes_one_column = takes_bundles = is_linear = True
+    takes_one_column = is_linear = True
     form: Form | None = None
-    _bundle: tuple[Tensor, list[int], dict[int, Tensor]] | None = None  # Gradients, their parameters, and the sums.
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        bundle: tuple = gradients().flatten(2), [member.index for member in members], {}
-        for member in members:
-            member._bundle = bundle
+    jointly: tuple[Tensor, list[int], dict[int, Tensor]] | None = None  # Gradients, their parameters, and the sums.
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
         # Half-precision factors take two more products to be weighed, which is worth some memory.
@@ -52,21 +43,21 @@ class HeldGradients(Reduction):
         if self.form is not None:
             own = weights if weights.ndim == 1 else weights[self.index]
             self.value, self.form = weighted_total(self.form, own, drops_zeros, self), None
-        elif self._bundle is not None:
-            gradients, indices, totals = self._bundle
+        elif self.jointly is not None:
+            gradients, indices, totals = self.jointly
             if not totals:
                 weights = weights if weights.ndim == 1 else weights[on_device(indices, weights.device)]
                 weights = weights.to(gradients)[..., None]
                 sums = weights.mT @ (gradients.where(weights != 0, 0) if drops_zeros else gradients)
                 totals.update(zip(indices, sums.view(-1, *self.shape).unbind()))
-            self.value, self._bundle = totals[self.index], None
+            self.value, self.jointly = totals[self.index], None
         return super().result()
 
 
 class WeightedTotal(Reduction):
     """Σₙ wₙ gₙ, for weights that `weigh` can give as soon as this parameter's norms are known."""
 
-    takes_one_column = is_sum = is_linear = True
+    takes_one_column = is_linear = True
 
     def __init__(
         self, accumulator: Accumulator, weigh: Callable[[int], Tensor], drops_zeros: Callable[[], bool]

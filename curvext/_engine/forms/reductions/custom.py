@@ -64,6 +64,8 @@ class Reducer(Protocol):
     def reduce_outers(self, outers: Outers) -> Any: ...
     def reduce_lookups(self, outers: Outers) -> Any: ...
     def merge(self, first: Any, second: Any) -> Any: ...
+    def _overrides(self, method: str) -> bool: ...
+
     def _reduce_convolution(self, form: Convolution, parameter: Tensor, name: str) -> Any: ...
 
 
@@ -90,10 +92,10 @@ class Custom(Reduction):
 
     is_linear = True
 
-    def __init__(self, accumulator: Accumulator, extension: Reducer, factor: float) -> None:
+    def __init__(self, accumulator: Accumulator, extension: Reducer, factor: float, is_merged: bool = False) -> None:
         super().__init__(accumulator)
         self.extension, self.factor, self.name = extension, factor, self.state.name_of(self.index)
-        self.result_shape = (0,)
+        self.result_shape, self._is_merged, self._is_tried = (0,), is_merged, False
         self._states: list = []
         self._pieces: dict[int, list] = {}  # For per-sample states: by first column, those of this form so far.
 
@@ -140,10 +142,30 @@ class Custom(Reduction):
 
     def add_block(self, block: Tensor, columns: slice, samples: slice, place: ColumnRange) -> None:
         state = self._ask("reduce", Block(block, self.parameter, self.name), block.shape[1])
+        if not self._is_tried and (self._is_merged or block.shape[1] < self.n):
+            self._require_fixed_shapes(state, block)
         if self.extension.per_sample:
             self._pieces.setdefault(columns.start, []).append(state)
         else:
             self._add(state)
+
+    def _require_fixed_shapes(self, state: Any, block: Tensor) -> None:
+        """A state with an axis of samples that is not declared would be added up, or joined, in silence."""
+
+        def shapes(state: Any) -> list:
+            return [getattr(part, "shape", ())[self.extension.per_sample :] for part in tree_leaves(state)]
+
+        n, self._is_tried = block.shape[1], True
+        joins_by_itself = self.extension._overrides("merge") and not self.extension.per_sample
+        if joins_by_itself or not any(n in shape for shape in shapes(state)):
+            return
+        other = block[:, [0, 0]] if n == 1 else block[:, :1]
+        if shapes(self._ask("reduce", Block(other, self.parameter, self.name), other.shape[1])) != shapes(state):
+            raise ValueError(
+                f"{type(self.extension).__name__}.reduce gives a state for {self.name} whose shape depends on how many "
+                "samples a block has, and the batch comes in several. For a row for each sample, set "
+                "per_sample = True. For pairs of samples, write reduce_pair(first, second) in its place."
+            )
 
     def after(self, form: Form) -> None:
         while self._pieces:

@@ -1,8 +1,8 @@
 """Kronecker factors of Σ ggᵀ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +12,6 @@ from curvext._engine.forms.base import Dense, Form
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.factored import Factored
 from curvext._engine.forms.joined import Joined
-from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.kernels.memory import clone
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
@@ -25,7 +24,6 @@ _CAPPED = (
     "A Kronecker factor longer than max_dim is kept as its diagonal, for {}. Raise max_dim to get the whole matrix."
 )
 _HUGE_BLOCK = 2**26  # Bytes.
-_WIDEST_IN_A_BUNDLE = 512
 
 
 def factored_parts(form: Form) -> Sequence[Factored] | None:
@@ -66,7 +64,6 @@ class Setting(NamedTuple):
 class Factors(Reduction):
     """`[B, A]`, or `[A, B]` for a parameter stored input side first, or else `[block]`, exact."""
 
-    knows_softmax = True
     a: InputFactor | None = None
     b: Moment | None = None  # Or the exact block.
     pair: Pair | None = None
@@ -103,38 +100,7 @@ class Factors(Reduction):
             self._add_block(form, place)
         return True
 
-    @property
-    def takes_bundles(self) -> bool:  # type: ignore[override]
-        recipe = self.setting.recipe
-        is_plain = recipe.approx == "expand" and recipe.mask is None and self.index not in self.setting.with_bias
-        return is_plain and max(self.widths) <= min(self.max_dim, _WIDEST_IN_A_BUNDLE)
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        def moments(side: Tensor) -> Tensor:
-            rows = side.reshape(len(members), -1, side.shape[-1])
-            return product(rows.mT, rows)
-
-        for member, b in zip(members, moments(form.outputs if isinstance(form, Outer) else gradients()).unbind()):
-            member.b = member.b or Moment(b.shape[0])
-            member.b.add(b, place.sign)
-        if isinstance(form, Outer) and members[0].a is None:
-            count = float(form.counts.sum() // len(members))
-            for member, a in zip(members, moments(form.inputs).div_(max(count, 1)).unbind()):
-                member.a, member.inputs_first = InputFactor(a, count), form.inputs_first
-
-    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
-        parts = factored_parts(diagonal)
-        rows = diagonal.outputs if isinstance(diagonal, Outer) else diagonal.dense()
-        if parts:
-            self._take_inputs(parts)
-        self.b = Moment(rows.shape[-1], rows.shape[-1] > self.max_dim)
-        self.b.add(rows.flatten(0, -2).sum(0) if self.b.diagonal else summed())
-        self.remark = _CAPPED if self.b.diagonal else self.remark
-
-    def _take_inputs(self, parts: Sequence[Factored]) -> None:
+    def take_inputs(self, parts: Sequence[Factored]) -> None:
         outputs, inputs = parts[0].sides()
         if outputs.width > self.max_dim or (inputs.width > self.max_dim and not inputs.always_diagonal):
             self.remark = _CAPPED
@@ -144,9 +110,14 @@ class Factors(Reduction):
         )
         self.a = self.setting.shared.factor(self.index, parts, self.setting.recipe, self.scratch, with_bias)
 
+    def start_outputs(self, width: int) -> Moment:
+        self.b = Moment(width, width > self.max_dim)
+        self.remark = _CAPPED if self.b.diagonal else self.remark
+        return self.b
+
     def _add_layer(self, form: Form, parts: Sequence[Factored], sign: int) -> None:
         if self.a is None:
-            self._take_inputs(parts)
+            self.take_inputs(parts)
         sides = [part.sides()[0] for part in parts]
         if not (b := self._own_moment(form, sides[0].width)):
             return
@@ -159,7 +130,7 @@ class Factors(Reduction):
     def _own_moment(self, form: Form, width: int) -> Moment | None:
         """Return the moment to add the form to, or None if a twin does that."""
         if self.b is None:
-            self.b = Moment(width, width > self.max_dim)
+            self.b = self.start_outputs(width)
             if isinstance(form, Dense) or (isinstance(form, Outer) and form.positions == 1 and width < form.size):
                 cotangents = form.values if isinstance(form, Dense) else form.outputs
                 twin = self.setting.shared.twin(form, cotangents, self.b)

@@ -1,5 +1,8 @@
 """Inner products between all columns of all samples."""
 
+from math import prod
+
+import torch
 from torch import Tensor
 
 from curvext._engine.base.torch.tensors import as_real, wide
@@ -10,6 +13,7 @@ from curvext._engine.forms.kernels.memory import allocate, chunk_size, spans
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
+from curvext._engine.forms.reductions.custom import Block, called
 
 _TILE = 2**27  # Elements of the gradients that are multiplied at once. Two tiles are held.
 
@@ -70,6 +74,10 @@ class Kernel(Reduction):
 
     def _rows(self, tile: slice) -> Tensor:
         """Return the gradients of some samples, `[n · V, size]`."""
+        gradients = self._gradients(tile)
+        return as_real(gradients).view(len(gradients) * gradients.shape[1], -1)
+
+    def _gradients(self, tile: slice) -> Tensor:
         rows = allocate(
             (tile.stop - tile.start, self.result_shape[1], *self.shape), wide(self.parameter.dtype), self.device
         )
@@ -79,4 +87,33 @@ class Kernel(Reduction):
             part = form if len(rows) == self.n else form.picked(range(tile.start, tile.stop))
             for columns, samples, block in part.blocks(self.scratch):
                 rows[samples, offset + columns.start : offset + columns.stop] = block.transpose(0, 1)
-        return as_real(rows).view(rows.shape[0] * rows.shape[1], -1)
+        return rows
+
+
+class Pairs(Kernel):
+    """What an extension's `reduce_pair` gives, `[N, N, ...]`."""
+
+    def __init__(self, accumulator: Accumulator, columns: int, extension: object) -> None:
+        super().__init__(accumulator, columns)
+        self._extension, self._name = extension, self.state.name_of(self.index)
+
+    def result(self) -> Tensor:
+        if self.value is None:
+            tiles = list(spans(self.n, _TILE // max(self.result_shape[1] * prod(self.shape), 1))) or [slice(0, 0)]
+            firsts = map(self._block, tiles)
+            self.value = torch.cat([torch.cat([self._pair(first, tile) for tile in tiles], 1) for first in firsts])
+            self._forms = []
+        return self.value
+
+    def _block(self, tile: slice) -> Block:
+        return Block(self._gradients(tile).transpose(0, 1), self.parameter, self._name)
+
+    def _pair(self, first: Block, tile: slice) -> Tensor:
+        second = first if tile == slice(0, self.n) else self._block(tile)
+        found = called(self._extension, "reduce_pair", self._name, first, second)
+        if getattr(found, "shape", ())[:2] != (sizes := (first.values.shape[1], second.values.shape[1])):
+            raise ValueError(
+                f"{type(self._extension).__name__}.reduce_pair must return a tensor {[*sizes, ...]} for {self._name}, "
+                f"but gave {list(found.shape) if isinstance(found, Tensor) else found!r}."
+            )
+        return found

@@ -1,9 +1,8 @@
 """Statistics of per-sample gradients g, each by a form's shortcut or else block by block."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from math import prod
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,10 +10,10 @@ from torch import Tensor
 from curvext._engine.base.cache import on_device
 from curvext._engine.base.torch.tensors import as_real
 from curvext._engine.forms.base import Form
-from curvext._engine.forms.kernels.matmul import outruns_autograd, products_are_rounded
+from curvext._engine.forms.kernels.matmul import products_are_rounded
 from curvext._engine.forms.kernels.memory import Scratch, allocate, clone, library_chunk_size, output, spans
 from curvext._engine.forms.kernels.squares import squared_lengths, squares, sum_of_squares
-from curvext._engine.forms.outer import LONG_ROWS, Outer
+from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction, stream
 
 _MOST_CANCELLATION = 2**7  # Of a squared norm, which then keeps five digits in float32.
@@ -36,7 +35,7 @@ def _single_gradients(block: Tensor) -> Sequence[Tensor]:
 class Total(Reduction):
     """Σₙ gₙ."""
 
-    prefers_blocks = takes_one_column = takes_rows = is_sum = is_linear = True
+    prefers_blocks = takes_one_column = takes_rows = is_linear = True
     is_given = False  # Whether another reduction finds it on its way, and sets `value`.
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
@@ -57,25 +56,10 @@ class Total(Reduction):
             self.accumulate(block.sum((0, 1)))
 
 
-def add_with_total(accumulator: Accumulator, form: Form) -> Tensor | None:
-    """Add the gradient's form, and return Σₙ gₙ if that comes cheaper than from autograd."""
-    total = accumulator.reductions.get((Total, ())) or Total(accumulator)
-    # Tensor cores multiply short rows again in less time than it takes to read their blocks.
-    is_worth_reading = not form.is_quick_to_multiply or getattr(form, "positions", 0) >= LONG_ROWS
-    accumulator.add(form, ColumnRange(), total if is_worth_reading and not total.users else None)
-    if (
-        total.value is None
-        and isinstance(form, Outer)
-        and outruns_autograd(form.inputs, form.n * form.positions * form.size)
-    ):
-        total.add_form(form, ColumnRange())
-    return None if total.value is None else total.result()
-
-
 class Norms(Reduction):
     """‖gₙ‖²."""
 
-    takes_one_column = takes_bundles = True
+    takes_one_column = True
 
     def __init__(self, accumulator: Accumulator) -> None:
         super().__init__(accumulator)
@@ -87,13 +71,6 @@ class Norms(Reduction):
             self.value, scale = found
             self.state.redo_if(_cancel(self.value, scale), partial(self._by_blocks, form))
         return self.value is not None
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        for member, norms in zip(members, squared_lengths(gradients().flatten(2)).unbind()):
-            member.value = norms
 
     def _by_blocks(self, form: Form) -> None:
         self.value = None
@@ -146,11 +123,6 @@ class _SumOverColumns(Reduction):
     """Without positions, squares factor as Σᵥ (s aᵀ)² = (Σᵥ s²)(a²)ᵀ, so all columns share one product."""
 
     pending: Outer | None = None
-    knows_softmax = True
-
-    def absorb_softmax(self, diagonal: Form, summed: Callable[[], Tensor]) -> None:
-        squared = diagonal.like(diagonal.outputs, squares(diagonal.inputs)) if isinstance(diagonal, Outer) else diagonal
-        self.accumulate(self.evaluate(squared))
 
     def add_form(self, form: Form, place: ColumnRange) -> bool:
         if isinstance(form, Outer) and form.positions == 1:
@@ -177,14 +149,7 @@ class _SumOverColumns(Reduction):
 class Squares(_SumOverColumns):
     """Σᵥₙ g²."""
 
-    is_sum = takes_bundles = takes_rows = True
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        for member, own in zip(members, sum_of_squares(gradients(), (1,)).unbind()):
-            member.accumulate(own, place.sign)
+    takes_rows = True
 
     def evaluate(self, squared: Form) -> Tensor:
         total = squared.total()
@@ -248,14 +213,6 @@ class Stack(Reduction):
         self.samples = samples
         self.missing: Collection[int] = range(columns)
         self.result_shape = (columns, self.n if samples is None else len(samples), *self.shape)
-        self.takes_bundles = columns == 1 and samples is None and not by_sample
-
-    @classmethod
-    def absorb_bundle(
-        cls, members: Sequence[Self], form: Form, gradients: Callable[[], Tensor], place: ColumnRange
-    ) -> None:
-        for member, own in zip(members, gradients().to(members[0].dtype).contiguous()[:, None].unbind()):
-            member.value, member.missing = own, ()
 
     def _claim(self, start: int, stop: int) -> Tensor:
         if self.value is None:

@@ -83,7 +83,7 @@ def _variance_and_mean(gradients: Tensor) -> tuple[Tensor, Tensor]:
 class Powers(Reduction):
     """Σₙ gₙ or Σₙ |gₙ|² in float64, in which a difference of the two keeps the digits of float32."""
 
-    takes_one_column = is_sum = is_linear = True
+    takes_one_column = is_linear = True
 
     def __init__(self, accumulator: Accumulator, exponent: int) -> None:
         super().__init__(accumulator)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from curvext import extend, extract
 from curvext import extensions as ext
-from curvext._engine.plan import groups
+from curvext._engine.run.plugins import grouping
 from test.engine.drivers.test_compile import Pair
 from test.privacy.support import CLIPPINGS, clipped_by_loop, private, released
 from test.problems.base import Net
@@ -20,9 +20,9 @@ pytestmark = [pytest.mark.usefixtures("float64"), silent]
 
 @pytest.fixture(autouse=True)
 def sent(monkeypatch):
-    """Each test must have used a bundle."""
-    calls, send = [], groups.Bundler._send
-    monkeypatch.setattr(groups.Bundler, "_send", lambda self: (calls.append(self), send(self)))
+    """Each test must have used a group."""
+    calls, send = [], grouping._Waiting._send
+    monkeypatch.setattr(grouping._Waiting, "_send", lambda self: (calls.append(self), send(self)))
     yield
     assert calls
 
@@ -53,7 +53,7 @@ def test_gradient_statistics(norm, positions):
 def test_curvature_is_that_of_the_layers_one_by_one(extension, scale, positions, device):
     model, (x, y), found = deep(), batch(*positions), []
     scaler = scale and torch.amp.GradScaler(device, scale)
-    for hook in None, lambda module: None:  # With a hook nothing is bundled.
+    for hook in None, lambda module: None:  # With a hook nothing is grouped.
         loss = sample_losses(model(x), y).sum()
         torch.manual_seed(0)
         with extract(extension, extension_hook=hook, scaler=scaler):
