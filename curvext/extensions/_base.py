@@ -1,7 +1,7 @@
 """The base class of all extensions, ours and users' own."""
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from math import prod
 from numbers import Real
 from operator import itemgetter, mul
@@ -103,7 +103,7 @@ class Extension(Quantity):
 
     def _request(self, run: Run) -> Reader:
         read = self._states(run, 1.0)
-        if not self._overrides("finish") and type(self)._plain is Extension._plain:
+        if not self._overrides("finish") and not self._overrides("_plain"):
             return read
         return lambda index: self._finished(read(index), partial(run.state.name_of, index))
 
@@ -176,7 +176,12 @@ class Extension(Quantity):
     @property
     def _is_redefined(self) -> bool:
         """Whether a subclass has changed what the quick way stands for."""
-        return _is_redefined(type(self))
+        for base in type(self).__mro__:
+            if "_quick_states" in vars(base):
+                return False
+            if not vars(base).keys().isdisjoint(("reduce", "reduce_pair", "merge")):
+                return self._overrides("_quick_states")
+        return False
 
     @property
     def _merges_ranks(self) -> bool:  # type: ignore[override]
@@ -222,13 +227,3 @@ class Extension(Quantity):
                 f"{label} has no reduce method. Write reduce(self, block), which turns block.values into a state."
             )
         SAVEFIELDS.add(savefield)
-
-
-@cache
-def _is_redefined(kind: type) -> bool:
-    for base in kind.__mro__:
-        if "_quick_states" in vars(base):
-            return False
-        if vars(base).keys() & {"reduce", "reduce_pair", "merge"}:
-            return base is not Extension and kind._quick_states is not Extension._quick_states  # type: ignore[attr-defined]
-    return False

@@ -199,7 +199,7 @@ class Scattered:
 
     lockstep: ShardedPlacement
     parameters: list[Tensor]
-    source: Hashable
+    source: Any
     request: Any
     key: Hashable
     factor: float = 1

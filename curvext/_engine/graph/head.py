@@ -173,13 +173,12 @@ class Head(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         saved, nodes = Saved(*ctx.saved_tensors), [node for node, _ in ctx.next_functions]
-        with without_autocast():
-            return None, *(
-                _through_head(saved, slot, cotangent[None])[0].to(saved[slot].dtype)
-                if node and will_run(node)
-                else None  # type: ignore[union-attr]
-                for slot, node in enumerate(nodes)
-            )
+        gradients: list[Tensor | None] = [None] * len(nodes)
+        for slot, (node, operand) in enumerate(zip(nodes, saved)):
+            if node is not None and operand is not None and will_run(node):
+                with without_autocast():
+                    gradients[slot] = _through_head(saved, slot, cotangent[None])[0].to(operand.dtype)
+        return None, *gradients
 
 
 class HeadLoss(torch.autograd.Function):

@@ -35,16 +35,16 @@ class Mask(NamedTuple):
 
 
 @cache
-def parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    """Return the names of the arguments that `forward` takes by position."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def parameter_names(forward: Callable) -> tuple[str, ...]:
+    """Return the names of the arguments that a class's `forward` takes by position."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def masks_among(
     module: nn.Module, args: tuple, kwargs: dict, trace_of: Callable[[Tensor], Trace | None], known: Sequence[Mask]
 ) -> Iterator[Mask]:
-    given = dict(zip(parameter_names(type(module)), args)) | kwargs if len(args) > 1 or kwargs else {}
+    given = dict(zip(parameter_names(type(module).forward), args)) | kwargs if len(args) > 1 or kwargs else {}
     if len(args) == 1 and isinstance(args[0], Mapping):
         given |= args[0]
     for name in filter(given.__contains__, _DESCRIBES):

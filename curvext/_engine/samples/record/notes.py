@@ -57,7 +57,7 @@ class Call:
             if name in given:
                 yield given[name]
             elif any(type(key) is int and key for key in given) and (module := root()) is not None:
-                names = parameter_names(type(module))
+                names = parameter_names(type(module).forward)
                 yield from (given[place] for place, each in enumerate(names) if each == name and place in given)
 
 
