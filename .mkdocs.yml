@@ -53,7 +53,9 @@ nav:
       - "Example: LoRA": examples/private_lora.md
   - Find influential data:
       - Influence scores: influence.md
+      - A stored index: attribution.md
       - "Example: flipped labels": examples/influence.md
+      - "Example: tracing a sentence": examples/attribution.md
   - Use curvature:
       - K-FAC optimizer: optimizer.md
       - Kronecker algebra: kronecker.md

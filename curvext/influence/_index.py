@@ -154,7 +154,7 @@ class Index:
     ) -> tuple[Tensor, Tensor]:
         """Find the rows r with the largest qᵀ(F + damping·I)⁻¹r, for each query's projected gradient q.
 
-        F is the mean of rrᵀ over the index, in diagonal blocks of up to 2,048 columns.
+        F is the mean of rrᵀ over the index, in diagonal blocks of up to 1,024 columns.
 
         Args:
             queries: Batches, as for `accumulate`.

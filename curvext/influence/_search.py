@@ -10,10 +10,11 @@ from curvext._engine.forms.kernels.matmul import matmul
 from curvext._engine.forms.kernels.memory import chunk_size
 from curvext.kronecker._inverse import Damping
 
-_BLOCK = 2048  # Columns. A wider Fisher matrix is kept as diagonal blocks, so that its size is linear in the width.
+_BLOCK = 1024  # Columns. A wider Fisher matrix is kept as diagonal blocks, so that its size is linear in the width.
 _LEAST_SCALE = 1e-3  # Of a parameter's columns, relative to all.
 
 
+@torch.no_grad()
 def with_rows(blocks: list[Tensor], shards: Iterable[Tensor], device: torch.device) -> list[Tensor]:
     """Return the blocks of Σ rrᵀ once these rows are added. An empty list stands for zeros."""
     blocks = [block.clone() for block in blocks]
@@ -47,6 +48,7 @@ def _relative(diagonal: Tensor, widths: list[int], columns_per_row: float) -> Te
     return min(max(columns_per_row, 0.1), 1.0) * means.clamp(min=_LEAST_SCALE * diagonal.mean())
 
 
+@torch.no_grad()
 def best_rows(queries: Tensor, shards: Iterable[Tensor], k: int) -> tuple[Tensor, Tensor]:
     """Return the largest inner products of each query, `[Q, k]`, and the numbers of their rows."""
     values, ids = queries[:, :0], queries.new_zeros(len(queries), 0, dtype=torch.int64)
