@@ -33,7 +33,7 @@ from curvext.privacy._compiled import CompiledPiece
 from curvext.privacy._factors import FactorHistory, factors_of
 from curvext.privacy._loader import sample_rate
 from curvext.privacy._noise import noisy_means
-from curvext.privacy._randomness import fresh_secret, require_generator, stream
+from curvext.privacy._randomness import drawing_from, fresh_secret, require_generator, stream
 from curvext.privacy._separation import require_no_side_channel
 from curvext.privacy._shards import group_around, group_of, local, stored_parameters, unwrapped
 from curvext.privacy._stepping import Gate
@@ -156,7 +156,15 @@ class PrivacyEngine:
         """
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the output and the targets, not {loss_fn!r}.")
-        return CompiledPiece(self._model, loss_fn, self._clip, self._add, options)
+        piece = CompiledPiece(self._model, loss_fn, self._clip, self._add, options)
+
+        def backward(inputs: Any, targets: Any = None) -> Tensor:
+            with drawing_from(self._watcher.source, {next(self._model.parameters()).device}):
+                losses = piece(inputs, targets)
+            self._count += len(losses)
+            return losses
+
+        return backward
 
     def epsilon(self, delta: float | None = None) -> float:
         """Return the ε for which all steps so far are (ε, δ)-private against adding or removing one sample.

@@ -1,12 +1,15 @@
 """What a forward pass can leave behind in a model: parameters, buffers and the modules' other attributes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from curvext._engine.base.torch.modules import buffer_table, modules_of, parameter_table
 from curvext._engine.base.torch.tensors import version_of
-from curvext._engine.base.torch.wrappers import is_persistent
+from curvext._engine.base.torch.wrappers import is_persistent, part_table
 
 Table = dict[str, Tensor | None]
 _MOST_COPIED = {True: 2**16, False: 2**22}  # Entries of a parameter, and of a buffer. Larger ones are only sampled.
@@ -79,3 +82,21 @@ def _is_plain(value: object) -> bool:
 
 def _is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= _MOST_COPIED[isinstance(tensor, nn.Parameter)]
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Put back the attributes, parts and unsaved buffers that a pass replaces, so that it cannot change the next.
+
+    A dynamic rotary embedding keeps the frequencies of the longest text, and BigBird drops its sparse attention for
+    good after a short one.
+    """
+    modules = modules_of([model])
+    caching = [m for m in modules if not all(is_persistent(m, name) for name in buffer_table(m))]
+    tables: list[dict] = [*map(vars, modules), *filter(None, map(part_table, modules)), *map(buffer_table, caching)]
+    contents = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, content in zip(tables, contents):
+            table.update(content)

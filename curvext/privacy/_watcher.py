@@ -81,7 +81,7 @@ class Watcher:
     """The model's marks refer to it weakly, so it ends with its engine."""
 
     def __init__(self, model: nn.Module, source: np.random.Generator) -> None:
-        self._model, self._source = model, source
+        self._model, self.source = model, source
         self._tried: dict[tuple, _Tried] = {}
         self._running: dict[Recorder, _WatchedCall] = {}
         self._waiting: deque[_WatchedCall] = deque(maxlen=8)
@@ -91,7 +91,7 @@ class Watcher:
             watch_always(model, self)
 
     def __reduce__(self) -> tuple:
-        return Watcher, (self._model, self._source)
+        return Watcher, (self._model, self.source)
 
     def begin(self, recorder: Recorder, module: nn.Module, args: tuple, kwargs: dict) -> None:
         if is_tracing() or not torch.is_grad_enabled():
@@ -113,7 +113,7 @@ class Watcher:
             stamps(tables),
             self._snapshot() if is_due and not any(map(is_lazy, self._model.parameters())) else None,
         )
-        watched.exits.enter_context(drawing_from(self._source, devices))
+        watched.exits.enter_context(drawing_from(self.source, devices))
 
     def end(self, recorder: Recorder, output: Any) -> None:
         if (watched := self._running.pop(recorder, None)) is None:

@@ -1,5 +1,6 @@
 """`PrivateTrainer` against each sample's own gradient, and on each way to void the guarantee."""
 
+import copy
 import json
 import math
 from functools import partial
@@ -204,11 +205,59 @@ def test_settings_that_would_leak_are_refused(arguments, options, phrase, tmp_pa
         trainer_for(gpt2(), texts(), tmp_path, arguments, **options)
 
 
+def test_a_collator_with_a_public_seed_is_refused(tmp_path):
+    collate = partial(padded)
+    collate.seed = 42
+    with pytest.raises(ValueError, match="Leave out its seed"):
+        trainer_for(gpt2(), texts(), tmp_path, data_collator=collate).train()
+
+
 def test_a_batch_without_labels_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="'labels'"):
         trainer_for(
             gpt2(), texts(), tmp_path, data_collator=lambda samples: {"input_ids": samples[0]["labels"][None]}
         ).train()
+
+
+def test_a_seq2seq_trainer_evaluates_by_generation(tmp_path):
+    class Private(PrivateTrainer, transformers.Seq2SeqTrainer):
+        pass
+
+    def metrics(prediction):
+        return {"longest": prediction.predictions.shape[1]}
+
+    model, data = TASKS["encoder and decoder"][0](), texts()
+    options = {"predict_with_generate": True, "generation_max_length": 13, "eval_strategy": "steps", "eval_steps": 1}
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, max_steps=1, use_cpu=True, **options)
+    trainer = Private(model, arguments, padded, data, data, compute_metrics=metrics, max_norm=1.0, noise_multiplier=3.0)
+    trainer.train()
+    assert trainer.state.log_history[0]["eval_longest"] == 13 and trainer.state.log_history[0]["epsilon"] > 0
+
+
+def test_a_term_in_the_models_loss_is_kept(tmp_path):
+    class Weighted(Bigram):
+        def forward(self, input_ids, labels, attention_mask, weight):
+            output = super().forward(input_ids, labels, attention_mask)
+            return output | {"loss": output["loss"] * weight.mean()}
+
+    def collate(items):
+        return padded(items) | {"weight": torch.tensor([item["weight"] for item in items])}
+
+    model, data = Weighted(), [item | {"weight": weight} for item, weight in zip(texts(), (1.0, 0.0, -2.0))]
+    expected = clipped_by_loop(model, torch.stack([model(**collate([item]))["loss"] for item in data])) / 3
+    before = weights(model)
+    trainer_for(model, data, tmp_path, data_collator=collate, max_norm=MAX_NORM).train()
+    torch.testing.assert_close(before - weights(model), expected)
+
+
+def test_the_trainers_seed_does_not_fix_dropout_and_a_checkpoint_does_not_count_tokens(tmp_path):
+    start, data, found, states = gpt2(), texts(), [], []
+    start.transformer.drop.p = 0.5
+    for run, items in enumerate([data, data, data[1:2] * 6]):
+        trainer_for(model := copy.deepcopy(start), items, tmp_path / str(run), {"save_strategy": "epoch"}).train()
+        found.append(weights(model))
+        states.append(torch.load(tmp_path / f"{run}/checkpoint-1/rng_state.pth", weights_only=False)["cpu"])
+    assert (found[0] - found[1]).norm() > 0.01 and torch.equal(states[0], states[2])
 
 
 SAMPLED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "learning_rate": 0.01}

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.ranks import Group, gather
+from curvext._engine.base.ranks import gather
 from curvext.integrations.transformers._made_up import Outline, made_up, without_chance
 from curvext.integrations.transformers._rows import Joint, Rows
 from curvext.privacy._separation import MixedLosses
+from curvext.privacy._shards import group_of
 
 _SHORT = 7  # Long enough for positions and attention to matter.
 
@@ -29,13 +30,19 @@ class Joints:
         model: The model.
         gradient: Gives a sample of the entries of some items' summed gradient, when they are joined in some way.
         most: The most items that fit in a batch.
-        lockstep: The ranks that must all make the same passes.
+        is_casting: Whether the forward pass runs under autocast.
     """
 
     def __init__(
-        self, model: nn.Module, gradient: Callable[[Sequence[Rows], Joint], Tensor], most: int, lockstep: Group
+        self, model: nn.Module, gradient: Callable[[Sequence[Rows], Joint], Tensor], most: int, is_casting: bool
     ) -> None:
-        self._model, self._gradient, self._most, self._lockstep = model, gradient, most, lockstep
+        self._model, self._gradient, self._most = model, gradient, most
+        self._lockstep = group_of(model)  # Sharded ranks must all make the same passes.
+        parameters = list(model.parameters())
+        if is_casting or any(p.is_floating_point() and p.dtype.itemsize < 4 for p in parameters):
+            self._rounding = 0.1  # By how much a gradient may differ between two shapes of batch.
+        else:  # On an accelerator, convolutions default to TF32.
+            self._rounding = 1e-4 if all(parameter.is_cpu for parameter in parameters) else 1e-2
         self._known: dict[tuple, _Known] = {}
 
     def forget_what_held(self) -> None:
@@ -94,12 +101,4 @@ class Joints:
     def _agree(self, whole: Tensor, parts: list[Tensor]) -> bool:
         squares = torch.stack([whole - sum(parts), *parts]).square().sum(1)
         error, *sizes = torch.tensor(gather(squares.tolist(), self._lockstep), device="cpu").sum(0).sqrt().tolist()
-        return error < _rounding(self._model) * max(sizes)
-
-
-def _rounding(model: nn.Module) -> float:
-    """Return by how much a gradient may differ between two shapes of batch, relative to its size."""
-    parameters = list(model.parameters())
-    if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in parameters) or hasattr(model, "_original_forward"):
-        return 0.1  # Accelerate keeps that attribute when it adds autocast.
-    return 1e-4 if all(parameter.is_cpu for parameter in parameters) else 1e-2  # Convolutions default to TF32.
+        return error < self._rounding * max(sizes)

@@ -12,6 +12,7 @@ from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.drivers.datasets.batch import evaluation_mode
 from curvext.integrations.transformers._made_up import Outline, made_up
 from curvext.integrations.transformers._rows import IGNORED, Rows
+from curvext.privacy._snapshot import leaving_no_trace
 
 _LABELS = "labels", "shift_labels"
 _LENGTHS = 7, 10, 12
@@ -51,7 +52,8 @@ class OwnLoss:
         key = frozenset((column.name, column.dtype) for column in outline if column.name not in _OF_THE_JOINT)
         if key not in self._found:
             self._found[key] = None
-            with evaluation_mode(model), suppress(Exception):  # The model may not take made-up values.
+            # The model may not take made-up values.
+            with evaluation_mode(model), leaving_no_trace(model), suppress(Exception):
                 self._found[key] = self._find(model, _of_any_length(outline))
 
     def _find(self, model: nn.Module, outline: Outline) -> "_Finding | None":

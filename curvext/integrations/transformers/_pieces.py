@@ -19,6 +19,7 @@ from curvext.privacy import PrivacyEngine
 from curvext.privacy._clipping import clipped_gradient, clipped_sums
 from curvext.privacy._separation import MixedLosses
 from curvext.privacy._shards import group_of, local, stored_parameters
+from curvext.privacy._snapshot import leaving_no_trace
 
 Sample = list[Rows]  # One item, or all those of a person.
 _UNBOUNDED = 1e15  # Clipping would hide a factor that depends on the batch.
@@ -41,6 +42,7 @@ class Pieces:
         place: Moves a batch to the device.
         size: The most items in a batch.
         packing: Whether to pack them into one row, or the most positions that such a row is to have.
+        is_casting: Whether the forward pass runs under autocast.
     """
 
     def __init__(
@@ -51,11 +53,12 @@ class Pieces:
         place: Callable[[Rows], Rows],
         size: int,
         packing: bool | int,
+        is_casting: bool,
     ) -> None:
         self._engine, self._model, self._losses, self._place = engine, model, losses, place
         self._size, self._packing = size, packing
         self.lockstep = group_of(model)
-        self.joints = Joints(model, self._gradient, size, self.lockstep)
+        self.joints = Joints(model, self._gradient, size, is_casting)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self._takes_mask = "attention_mask" in inspect.signature(base.forward).parameters
         self._pad_token = getattr(getattr(base, "config", None), "pad_token_id", None) or 0
@@ -65,15 +68,16 @@ class Pieces:
         passes = self._passes(piece) if may_join else [_Pass([sample], None) for sample in piece]
         if self.lockstep is None:
             return [self._run(each) for each in passes]
-        counts = gather([[len(each.samples[0]) == 1 or bool(each.joint) for each in passes]], self.lockstep)
-        if not all(fits for (own,) in counts for fits in own):
+        fitting = gather([len(each.samples[0]) == 1 or bool(each.joint) for each in passes], self.lockstep)
+        if not all(chain(*fitting)):
             raise UnsupportedError(
                 "Under FSDP all rows of a person go through the model in one batch, but this model or loss treats a "
                 "row differently in a batch. Pad all rows to one length, or train without sharding."
             )
         found = [self._together(each) for each in passes]
-        for _ in range(max(len(own) for (own,) in counts) - len(passes)):
-            self._engine._backward_nothing(self._sample_losses(_Pass([[any_item()]], None)))
+        for _ in range(max(map(len, fitting)) - len(passes)):
+            with leaving_no_trace(self._model):
+                self._engine._backward_nothing(self._sample_losses(_Pass([[any_item()]], None)))
         return found
 
     def _passes(self, piece: list[Sample]) -> list[_Pass]:
@@ -119,8 +123,9 @@ class Pieces:
         return torch.stack([self._alone(sample, each.joint) for sample in each.samples])
 
     def _together(self, each: _Pass) -> Tensor:
-        losses = self._sample_losses(each)
-        self._engine.backward(losses)
+        with leaving_no_trace(self._model):
+            losses = self._sample_losses(each)
+            self._engine.backward(losses)
         return losses.detach()
 
     def _alone(self, sample: Sample, joint: Joint | None) -> Tensor:
@@ -128,9 +133,11 @@ class Pieces:
 
         def parts() -> Iterator[Tensor]:
             for start in range(0, len(sample), size):
-                term = self._item_losses(self._joined(sample[start : start + size], joint)).sum() / len(sample)
-                terms.append(term.detach())
-                yield term
+                rows = self._joined(sample[start : start + size], joint)
+                with leaving_no_trace(self._model):
+                    term = self._item_losses(rows).sum() / len(sample)
+                    terms.append(term.detach())
+                    yield term
 
         self._engine._backward_one(parts())
         return torch.stack(terms).sum()
@@ -164,10 +171,11 @@ class Pieces:
     def _gradient(self, items: Sequence[Rows], joint: Joint) -> Tensor:
         """Return some thousand entries of the sum of the items' gradients, for each parameter."""
         parameters = [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
-        if len(items) == 1 and self.lockstep is None:
-            sums = clipped_gradient(self._item_losses(self._joined(items, joint)), parameters, "flat", _UNBOUNDED)
-        else:
-            losses = self._sample_losses(_Pass([[item] for item in items], joint))
-            sums = clipped_sums(losses, parameters, "flat", _UNBOUNDED)
+        with leaving_no_trace(self._model):
+            if len(items) == 1 and self.lockstep is None:
+                sums = clipped_gradient(self._item_losses(self._joined(items, joint)), parameters, "flat", _UNBOUNDED)
+            else:
+                losses = self._sample_losses(_Pass([[item] for item in items], joint))
+                sums = clipped_sums(losses, parameters, "flat", _UNBOUNDED)
         found = (local(sums[p] if p in sums else torch.zeros_like(p)).flatten() for p in parameters)
         return torch.cat([entries[:: len(entries) // 4096 | 1].float().cpu() for entries in found])

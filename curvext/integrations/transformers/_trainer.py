@@ -173,13 +173,18 @@ class PrivateTrainer(Trainer):
         """As for `Trainer`, and the privacy spent goes beside the weights."""
         super().save_model(output_dir, *args, **kwargs)
         if self.engine is not None and self.args.should_save:
-            Path(output_dir or self.args.output_dir, _STATE_FILE).write_text(json.dumps(self.engine.state_dict()))
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)  # Sharded weights are written later.
+            (folder / _STATE_FILE).write_text(json.dumps(self.engine.state_dict()))
+
+    @property
+    def _batch_size_over_ranks(self) -> int:
+        return self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
 
     @property
     def _batch_size(self) -> int:
-        per_rank = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
         is_sized = hasattr(self._samples, "__len__")  # The loader refuses one that is not.
-        return min(per_rank * self.args.world_size, len(self._samples) if is_sized else 1)
+        return min(self._batch_size_over_ranks, len(self._samples) if is_sized else 1)
 
     @property
     def _delta(self) -> float:
@@ -205,8 +210,8 @@ class PrivateTrainer(Trainer):
             engine.load_state_dict(self._spent)
         self.engine = engine
         packing = self._packing or isinstance(self.data_collator, DataCollatorWithFlattening)
-        size = self.args.per_device_train_batch_size
-        self._pieces = Pieces(engine, self.model, self._losses, self._on_device, size, packing)
+        size, is_casting = self.args.per_device_train_batch_size, self.accelerator.mixed_precision != "no"
+        self._pieces = Pieces(engine, self.model, self._losses, self._on_device, size, packing, is_casting)
 
     def _run(self, piece: list) -> list[Tensor]:
         drawn = [list(map(self._collated, sample if self._user_column else [sample])) for sample in piece]
@@ -264,8 +269,12 @@ class PrivateTrainer(Trainer):
                 any(name in str(args.optim).lower() for name in ("lomo", "layerwise"))
             ),
             "torch_compile hides the samples from the engine. Leave it out": args.torch_compile,
-            "It runs whole replicas, one in each process. Start several devices with torchrun, or use PrivacyEngine "
-            "with fully_shard": args.n_gpu > 1 or not (kind == "NO" or kind.startswith("MULTI_")),
+            "Each process must have samples of its own. Start several devices with torchrun, as replicas or with FSDP "
+            "of version 2": (
+                args.n_gpu > 1
+                or not (kind == "NO" or kind.startswith("MULTI_") or self.accelerator.is_fsdp2)
+                or self.get_total_train_batch_size(args) < self._batch_size_over_ranks
+            ),
         }
 
 

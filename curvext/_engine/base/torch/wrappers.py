@@ -12,3 +12,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def part_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
