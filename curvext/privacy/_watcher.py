@@ -103,7 +103,8 @@ class Watcher:
         tables = tables_of(self._model, not self._is_sharded)
         devices = {t.device for t in given} | {t.device for table in tables for t in table.values() if t is not None}
         casts = {d.type: torch.get_autocast_dtype(d.type) for d in devices if _is_casting(d)}
-        is_due = (id(module), module.training, (call.n or 0) > 1) not in self._tried
+        tried = self._tried.get((id(module), module.training, (call.n or 0) > 1))
+        is_due = tried is None or sum(tensor.numel() for tensor in given) > 2 * tried.size
         watched = self._running[recorder] = _WatchedCall(
             Rerun(module, args, kwargs, devices, casts),
             weakref.ref(call),

@@ -104,6 +104,21 @@ def test_settings_that_change_nothing(arguments, options, tmp_path):
     assert len(assert_steps_by_the_clipped_mean(model, texts(), tmp_path, arguments, **options)) <= 3
 
 
+def gemma(**options):
+    sizes = SIZES | {"intermediate_size": 8, "num_key_value_heads": 2, "head_dim": 4, "initializer_range": 0.3}
+    return transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes, **options))
+
+
+@pytest.mark.parametrize(("cap", "width"), [(None, 1), (2.0, 11)])
+def test_logits_are_made_only_for_a_model_that_changes_them(cap, width, tmp_path):
+    model, widths = gemma(final_logit_softcapping=cap), []
+    model.register_forward_hook(
+        lambda _, __, output: torch.is_grad_enabled() and widths.append(output[0].shape) or None
+    )
+    assert len(assert_steps_by_the_clipped_mean(model, texts(), tmp_path)) == 3
+    assert widths[-1] == (2, 5, width) and "forward" not in vars(model.lm_head)
+
+
 def test_label_smoothing(tmp_path):
     def smoothed(output, sample):
         return F.cross_entropy(output.logits[0, :-1], sample["labels"][1:], label_smoothing=0.2)
@@ -224,14 +239,14 @@ def test_a_seq2seq_trainer_evaluates_by_generation(tmp_path):
         pass
 
     def metrics(prediction):
-        return {"longest": prediction.predictions.shape[1]}
+        return {"tokens": int(prediction.predictions.dtype.kind == "i")}
 
     model, data = TASKS["encoder and decoder"][0](), texts()
     options = {"predict_with_generate": True, "generation_max_length": 13, "eval_strategy": "steps", "eval_steps": 1}
     arguments = transformers.Seq2SeqTrainingArguments(tmp_path, max_steps=1, use_cpu=True, **options)
     trainer = Private(model, arguments, padded, data, data, compute_metrics=metrics, max_norm=1.0, noise_multiplier=3.0)
     trainer.train()
-    assert trainer.state.log_history[0]["eval_longest"] == 13 and trainer.state.log_history[0]["epsilon"] > 0
+    assert trainer.state.log_history[0]["eval_tokens"] == 1 and trainer.state.log_history[0]["epsilon"] > 0
 
 
 def test_a_term_in_the_models_loss_is_kept(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext.integrations.transformers._head import losses_from_head
 from curvext.integrations.transformers._made_up import Outline, made_up
 from curvext.integrations.transformers._rows import IGNORED, Rows
 from curvext.privacy._snapshot import leaving_no_trace
@@ -27,7 +29,11 @@ class OwnLoss:
         self._found: dict[frozenset, _Finding | None] = {}
 
     def __call__(self, model: nn.Module, rows: Rows) -> Tensor:
-        if finding := self._found.get(_inputs_of(rows)):
+        finding = self._found.get(_inputs_of(rows))
+        if finding == _Finding(_next_tokens, needs_labels=False):
+            terms = next_token_losses(model, rows, rows["labels"], self._smoothing)
+            return _mean_over_scored(terms, _shifted(_on_all_positions(rows["labels"], terms)), rows)
+        if finding:
             logits = _logits(model, rows, finding.needs_labels)
             return finding.formula(logits, rows, self._smoothing)
         if self._smoothing:
@@ -136,8 +142,14 @@ def _logits(model: nn.Module, rows: Rows, with_labels: bool) -> Tensor:
 
 def next_token_losses(model: nn.Module, rows: Rows, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """Return `[R, T]`: at each position the cross-entropy of the next one's label, or zero if that is ignored."""
+
+    def targets(positions: Tensor) -> Tensor:
+        return _shifted(_on_all_positions(labels, positions))
+
+    if (terms := losses_from_head(model, partial(_logits, model, rows, False), targets, smoothing)) is not None:
+        return terms
     logits = _logits(model, rows, with_labels=False)
-    return _cross_entropies(logits, _shifted(_on_all_positions(labels, logits)), smoothing)
+    return _cross_entropies(logits, targets(logits), smoothing)
 
 
 def _on_all_positions(labels: Tensor, logits: Tensor) -> Tensor:
@@ -156,7 +168,11 @@ def _cross_entropies(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor
 
 
 def _mean_over_tokens(logits: Tensor, labels: Tensor, rows: Rows, smoothing: float) -> Tensor:
-    return rows.sums(_cross_entropies(logits, labels, smoothing)) / rows.sums((labels != IGNORED).long()).clamp(min=1)
+    return _mean_over_scored(_cross_entropies(logits, labels, smoothing), labels, rows)
+
+
+def _mean_over_scored(terms: Tensor, labels: Tensor, rows: Rows) -> Tensor:
+    return rows.sums(terms) / rows.sums((labels != IGNORED).long()).clamp(min=1)
 
 
 def _tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
