@@ -70,7 +70,8 @@ def _factor(graph: ModelGraph, op: Op, is_whole: bool, n: int) -> Factor | None:
     is_float = isinstance(value, float)
     if isinstance(value, Tensor):
         if value.numel() > 1 and any(value.stride()):
-            return None
+            is_shared = op.shape[0] == n and n not in value.shape and value.numel() <= 2**16
+            return Factor(f"factors of shape {list(value.shape)}", value.tolist(), False) if is_shared else None
         is_float = value.dtype == torch.float64 and not value.ndim  # As a Python number is saved.
         value = value[(0,) * value.ndim].item()
     return Factor("a factor or divisor", value, is_float and not is_whole)
@@ -86,9 +87,11 @@ class FactorHistory:
         form, present = factors
         last_step, last = self._last.get(form, (step, present))
         for old, new in zip(last, present):
-            if old and new and old.value != new.value and not (new.may_follow_schedule and step != last_step):
+            if not (old and new and old.name == new.name) or (new.may_follow_schedule and step != last_step):
+                continue
+            if old.value != new.value:
                 raise UnsupportedError(
-                    f"All losses share {new.name}, which has changed since an earlier piece. If it depends on the "
+                    f"All losses share {new.name}, and an earlier piece had other values. If that depends on the "
                     "batch, as the padded length or a count of tokens does, one sample rescales all the others. Divide "
                     "by a constant or by each sample's own count: terms.sum(1) / mask.sum(1). If it does not depend "
                     "on the data, give it once for each sample: losses * torch.full_like(losses, factor)."

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,21 +44,19 @@ class Rerun:
     kwargs: dict
     devices: set[torch.device]
     casts: dict[str, torch.dtype]
-    needs_graph: bool = field(default=False)
+    needs_graph: bool = False
 
     def __call__(self, changed: Mapping[int, Tensor]) -> RerunOutput | None:
         """`changed` has new tensors by the `id` of the old ones. Return None if the model does not take them."""
         try:
             with ExitStack() as stack:
                 args, kwargs = self._arguments(changed)
-                for context in (
-                    warnings.catch_warnings(action="ignore"),
-                    disable(),
-                    torch.set_grad_enabled(self.needs_graph),
-                    drawing_from(np.random.default_rng(0), self.devices),
-                    *(torch.autocast(kind, dtype, cache_enabled=False) for kind, dtype in self.casts.items()),
-                ):
-                    stack.enter_context(context)
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+                stack.enter_context(disable())
+                stack.enter_context(torch.set_grad_enabled(self.needs_graph))
+                stack.enter_context(drawing_from(np.random.default_rng(0), self.devices))
+                for kind, dtype in self.casts.items():
+                    stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
                 start = generator_states(self.devices)
                 with _WithoutDropout() as mode:
                     output = self.module(*args, **kwargs)

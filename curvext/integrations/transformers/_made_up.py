@@ -42,7 +42,8 @@ def outline_of(items: Sequence[Rows]) -> Outline | None:
 
 def made_up(outline: Outline, length: int | None, seed: int, model: nn.Module, classes: int = 2) -> Rows:
     """Return an item in which the inputs that vary have this length, or else their greatest."""
-    source, batch = torch.Generator("cpu").manual_seed(seed), {}
+    source = torch.Generator("cpu").manual_seed(seed)
+    batch: dict[str, Tensor] = {}
     for name, dtype, shape, varies in outline:
         if varies and length is not None:
             shape = (shape[0], length, *shape[2:])

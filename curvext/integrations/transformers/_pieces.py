@@ -81,7 +81,8 @@ class Pieces:
         return found
 
     def _passes(self, piece: list[Sample]) -> list[_Pass]:
-        passes, groups = [], []
+        passes: list[_Pass] = []
+        groups: list[list[Sample]] = []
         for whole in self._with_joints([piece]):
             if whole.joint:
                 passes += self._that_fit(whole)
