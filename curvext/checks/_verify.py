@@ -17,7 +17,7 @@ from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
 from curvext._engine.graph.second_order import NoSecondDerivative
 from curvext._engine.hooks import extended
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import make_plan
+from curvext._engine.plan.reuse import make_plan
 from curvext._engine.run.context import extract, require_extensions
 from curvext.checks._alone import Alone, NotAlone
 from curvext.checks._expected import comparison

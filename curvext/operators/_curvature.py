@@ -23,7 +23,7 @@ from curvext._engine.plan.audit import audit
 from curvext._engine.plan.cut import Cut
 from curvext._engine.plan.explanation import warn_of_assumptions
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import make_plan
+from curvext._engine.plan.reuse import make_plan
 from curvext.operators._operator import SymmetricOperator
 
 

@@ -19,6 +19,7 @@ from curvext._engine.forms.kernels.matmul import on_tensor_cores
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.ragged import wastes_much
 from curvext._engine.forms.sides import Side, Vectors
 
 _FEWEST_ROWS = 64  # That repay a reading of the weight.
@@ -91,7 +92,8 @@ class HeadForm(Factored):
     def pieces(self, columns: slice = slice(None), samples: slice = slice(None)) -> Iterator[Outer]:
         """Yield forms that add up to that of these samples, each with some of the positions."""
         chosen = self.residuals.at(columns, samples)
-        for span in spans(max(self.positions, 1), self._most // max(prod(chosen.scales.shape[:2]), 1)):
+        longest = int(self.counts[samples].max(initial=1))  # Padding comes last.
+        for span in spans(longest, self._most // max(prod(chosen.scales.shape[:2]), 1)):
             part = chosen.at(slice(None), slice(None), span)
             yield Outer(part.dense(), part.inputs, self.counts[samples])
 
@@ -100,7 +102,13 @@ class HeadForm(Factored):
         return block.view(*block.shape[:2], *self.shape)
 
     def total(self, weights: Tensor | None = None) -> Tensor:
-        return reduce(Tensor.add_, (piece.total(weights) for piece in self.pieces())).view(self.shape)
+        is_uneven = wastes_much(self.counts, self.size, self.device)
+        terms = (
+            piece.total(None if weights is None else weights[samples])
+            for samples in spans(self.n, 1 if is_uneven else self.n)
+            for piece in self.pieces(samples=samples)
+        )
+        return reduce(Tensor.add_, terms).view(self.shape)
 
     def scaled(self, factor: Tensor) -> Form:
         return self._changed(residuals=self.residuals._replace(scales=self.residuals.scales * factor.to(self.device)))

@@ -84,7 +84,7 @@ def join(forms: Sequence[Form]) -> Form:
 
 def _likeness(form: Form) -> object:
     if isinstance(form, Outer | Indexed):
-        return type(form), form.matrix, form.inputs_first
+        return isinstance(form, Outer), form.matrix, form.inputs_first
     if isinstance(form, Sliced):
         return Sliced, form.stored
     return Dense if isinstance(form, Dense) else form

@@ -96,7 +96,8 @@ class Outer(MatrixProduct):
         if weights is None:
             return _summed(left, right).view(self.shape)
         is_left = left.shape[2] < right.shape[2]
-        side, weights = left if is_left else right, weights.to(self.device, wide(left.dtype))[:, None, None]
+        side, weights = left if is_left else right, weights.to(self.device, wide(left.dtype))
+        weights = weights.view(self.n, -1 if self.n else 1, 1)  # For each sample, or for each of its positions.
 
         def times_other(part: Tensor) -> Tensor:
             return (_summed(part, right) if is_left else _summed(left, part)).view(self.shape)

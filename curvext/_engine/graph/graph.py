@@ -36,7 +36,7 @@ class Graph:
         starts = [start_of(root) for root in self._keep_alive]
         self.numbers: dict[Node, int] = dict(base.numbers) if base else {}
         try:
-            added, self.outline = walk((start.node for start in starts), self.numbers)
+            added, self.structure, self.sizes = walk((start.node for start in starts), self.numbers)
         except RuntimeError as error:  # A nested tensor has no shape.
             raise UnsupportedError(_NESTED) from error
         self.nodes: list[Node] = base.nodes + added if base else added

@@ -21,16 +21,23 @@ class Guard(NamedTuple):
 
 
 class GuardRecorder:
-    """Reads one pass's values, and keeps a list of what it relied on."""
+    """Reads one pass's values, and keeps a list of what it relied on. With `trusts`, tests are made later."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, trusts: bool = False) -> None:
+        self.graph, self._trusts = graph, trusts
         self.checks: list[Guard] = []
+        self.trusted: list[Guard] = []
 
     def ask(self, question: Callable[..., T], *arguments: Any) -> T:
         answer = question(self.graph, *arguments)
         self.checks.append(Guard(question, arguments, answer))
         return answer
+
+    def passes(self, test: Callable[..., Tensor | bool], *arguments: Any) -> bool:
+        if has_passed := self._trusts or bool(test(self.graph, *arguments)):
+            self.rely_on(test, *arguments)
+            self.trusted += self.checks[-1:] if self._trusts else []
+        return has_passed
 
     def rely_on(self, test: Callable[..., Tensor | bool], *arguments: Any) -> None:
         """Note a test of something that was just found in another way."""

@@ -125,9 +125,9 @@ class LiveOp(Op):
         checkpointed = () if op.ignores_values else make_rereadable(node)
         self.__dict__ = {**op.__dict__, "op": op, "node": node, "checkpointed": checkpointed}
 
-    def saved(self, name: str) -> Any:
+    def saved(self, name: str, *default: Any) -> Any:
         self.gather()
-        return nodes.saved(self.node, name)
+        return nodes.saved(self.node, name, *default)
 
 
 def reach_of(edges: Iterable[Edge]) -> ParameterSet:

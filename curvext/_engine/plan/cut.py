@@ -54,8 +54,11 @@ class Cut:
             elif not op.is_affine:
                 self.curved.append(op)
         self.predictions = [edge for edge in dict.fromkeys(read) if edge.op in self._inside]
-        for op in [*self._scored, *self._loss()]:
-            _check_broadcast(graph, guards or GuardRecorder(graph), op)
+        self.check_broadcasts(graph, guards or GuardRecorder(graph))
+
+    def check_broadcasts(self, graph: ModelGraph, guards: GuardRecorder) -> None:
+        for op in [*self._scored, *(op for op, _ in self.steps)]:
+            _check_broadcast(graph, guards, op)
 
     def _loss(self) -> Iterable[Op]:
         return (op for op in self._ops if op not in self._inside)

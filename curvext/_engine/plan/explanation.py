@@ -9,8 +9,9 @@ from curvext._engine.base.errors import AssumptionWarning, UnsupportedError, war
 from curvext._engine.base.table import table
 from curvext._engine.graph.ops import Edge
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import Plan, Use, make_plan
+from curvext._engine.plan.plan import Plan, Use
 from curvext._engine.plan.reading import STATE_THEM
+from curvext._engine.plan.reuse import make_plan
 from curvext._engine.samples.owners import NOBODY, along
 
 

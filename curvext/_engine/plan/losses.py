@@ -1,7 +1,5 @@
 """Whether each of N losses reads one sample."""
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 import torch
 
@@ -12,25 +10,27 @@ from curvext._engine.graph.guards import Guard, GuardRecorder, still_hold
 from curvext._engine.graph.head import saved_by
 from curvext._engine.graph.ops import Op
 from curvext._engine.graph.sweep import vjp
-from curvext._engine.plan.cut import Cut
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import Plan
 from curvext._engine.samples.flow import flow
 from curvext._engine.samples.owners import NOBODY, Owners, along, merged
 
-_separate: WeakKeyDictionary[Cut, list[Guard]] = WeakKeyDictionary()  # Losses that passed, and what that rested on.
-
 
 def each_loss_reads_one_sample(graph: ModelGraph, plan: Plan) -> bool:
     """For a pass that starts from losses `[N]`."""
-    checks = _separate.get(plan.cut)
-    if checks is None or not still_hold(checks, graph):
+    passed = plan.derived(_passed)
+    if not passed or not still_hold(passed[0], graph):
         for by_values in False, True:
             if _each_reads_one_sample(plan, guards := GuardRecorder(graph), by_values):
-                _separate[plan.cut] = guards.checks
+                passed[:] = [guards.checks]
                 return True
         return False
     return True
+
+
+def _passed(plan: Plan) -> list[list[Guard]]:
+    """Return a place for what a verdict in favour rests on."""
+    return []
 
 
 def _each_reads_one_sample(plan: Plan, guards: GuardRecorder, by_values: bool) -> bool:

@@ -23,6 +23,8 @@ class Verdict(Enum):
 
 def judge_loss(cut: Cut, layout: Layout, n: int, guards: GuardRecorder) -> Verdict:
     """Follow the samples from the predictions up to the loss."""
+    if n < 2:
+        return Verdict.SEPARATE
     known = {edge: layout.owners[edge] for edge in cut.predictions if edge in layout.owners}
     pooled: set[Op] = set()  # Several samples have made one element of these.
     shares = {edge.op for edge in known}  # Made of the predictions by affine operations and gates alone.

@@ -33,12 +33,14 @@ class Marks(NamedTuple):
         leaves: The index of the parameter at each leaf.
         outputs: The operations that hold a model's per-sample outputs.
         scored: For the output of an extended loss, its arguments.
-        unnoted: Layers that may read data which left no note, having come through code that torch does not see.
+        on_constants: Layers whose input has no graph and left no note.
+        unnoted: Those among them that may read data, which would have come through code that torch does not see.
     """
 
     leaves: dict[Op, int]
     outputs: set[Op]
     scored: dict[Op, list[Op]]
+    on_constants: list[Op]
     unnoted: set[Op]
 
 
@@ -79,6 +81,11 @@ class ModelGraph(Graph):
         """Every tensor that a backward pass would give a `.grad`."""
         return list(self._variables.values())
 
+    @property
+    def nbytes(self) -> int:
+        """About what its description takes."""
+        return 2500 * len(self.nodes)
+
     def stored(self, parameter: Tensor) -> Tensor:
         """Return the parameter that takes the results. While it is gathered, a sharded one is replaced by another."""
         return self._sharded.get(id(parameter), parameter)
@@ -111,8 +118,8 @@ class ModelGraph(Graph):
         # The model was a temporary, but the user may hold its layers.
         return nn.ParameterList(leaf for leaf in self._variables.values() if isinstance(leaf, nn.Parameter))
 
-    def signature(self) -> Hashable:
-        """Return all that a plan depends on, apart from what it checks again."""
+    def signature(self) -> tuple[Hashable, list]:
+        """Return all that a plan depends on, apart from what it checks again: the structure, and the sizes."""
         places = {call: place for place, call in enumerate(self.calls)}
 
         def outline(content: Note) -> tuple:
@@ -122,13 +129,13 @@ class ModelGraph(Graph):
             return "call", places[content.call], content.output, entered
 
         calls = [
-            (call.n, call.batch_dim, call.is_stated, call.container, self.numbers.get(call.source), self.is_whole(call))
+            (call.batch_dim, call.is_stated, call.container, self.numbers.get(call.source), self.is_whole(call))
             for call in self.calls
         ]
-        shapes = [trace.shape for call in self.calls if call.n == 1 for trace in call.inputs]
+        shapes = tuple(trace.shape for call in self.calls if call.n == 1 for trace in call.inputs)
         notes = [(number, outline(content)) for number, content in self.notes]
-        parts = self.outline, self.starts, notes, calls, shapes, self._indices.values(), [len(self.parameters)]
-        return tuple(map(tuple, parts))
+        parts = self.structure, self.starts, notes, calls, self._indices.values(), [len(self.parameters)]
+        return tuple(map(tuple, parts)), [*self.sizes, *(call.n for call in self.calls), (shapes,)]
 
     def is_whole(self, call: Call) -> bool:
         """Tell whether what was called is a model, not a part of one. The items of a mere container count as models."""
@@ -156,8 +163,17 @@ class ModelGraph(Graph):
         """Take over the operations of a graph with the same signature."""
         self.description, self._marks = description, marks
 
+    def forget(self, keeps_description: bool = False) -> None:
+        """Drop what it knows of its operations, since they are about to change or are not its own."""
+        self._live.clear()
+        for name in () if keeps_description else ("description", "indispensable"):
+            vars(self).pop(name, None)
+
+    def may_read_samples(self, layer: Op) -> bool:
+        return any(call.n and layer.shape[0] % call.n == 0 for call in self.calls)
+
     def _annotate(self, description: Description) -> Marks:
-        by_number, marks = description.by_number, Marks({}, set(), {}, set())
+        by_number, marks = description.by_number, Marks({}, set(), {}, [], set())
         returned, with_entries = {}, set()
         for number, content in self.notes:
             op = by_number[number]
@@ -169,16 +185,17 @@ class ModelGraph(Graph):
             elif op.shapes[content.output]:
                 returned[op] = content
         in_models = below(by_number[number] for number, content in self.notes if isinstance(content, Returned))
-        sizes = {call.n for call in self.calls if call.n}
         for op in reversed(description.ops):
             op.reach = ParameterSet.union(source.reach for source in op.sources)
             op.live_slots = [slot for slot, edge in enumerate(op.inputs) if edge and edge.op.reach]
             if (index := self._indices.get(op.number)) is not None:
                 marks.leaves[op], op.reach = index, ParameterSet.of(index)
             op.has_data = op.has_data or any(source.has_data for source in op.sources)
-            if not op.has_data and op in in_models and _reads_constant_rows(op, sizes):
-                op.has_data = True
-                marks.unnoted.add(op)
+            if not op.has_data and op in in_models and _reads_constant(op):
+                marks.on_constants.append(op)
+                if self.may_read_samples(op):
+                    op.has_data = True
+                    marks.unnoted.add(op)
             if output := returned.get(op):
                 call, shape = output.call, op.shapes[output.output]
                 looks_batched = len(shape) > max(call.batch_dim, 1) and shape[call.batch_dim] == call.n
@@ -229,7 +246,5 @@ class ModelGraph(Graph):
         return "the loss"
 
 
-def _reads_constant_rows(op: Op, sizes: Collection[int]) -> bool:
-    if op.kind not in _INPUT_SLOT or ((edge := op.inputs[_INPUT_SLOT[op.kind]]) and edge.op.reach):
-        return False
-    return any(op.shape[0] % n == 0 for n in sizes)
+def _reads_constant(op: Op) -> bool:
+    return op.kind in _INPUT_SLOT and not ((edge := op.inputs[_INPUT_SLOT[op.kind]]) and edge.op.reach)

@@ -1,5 +1,8 @@
 """Reading the notes of the forward pass as evidence of where the samples lie."""
 
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from math import prod
 from typing import NamedTuple
@@ -8,20 +11,22 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from curvext._engine.base.cache import Cache
 from curvext._engine.base.errors import InputError
 from curvext._engine.base.torch import kinds
-from curvext._engine.graph.guards import Guard, GuardRecorder
+from curvext._engine.graph.guards import GuardRecorder, still_hold
 from curvext._engine.graph.ops import Edge, Op, below
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.reuse import recalled
 from curvext._engine.samples.evidence import Assumption, Evidence
 from curvext._engine.samples.functions import reshape, supplies_rows, takes_samples_for_features
 from curvext._engine.samples.layout import Mixing, Search
 from curvext._engine.samples.owners import Owners, shifted
 from curvext._engine.samples.record.notes import Call, Entry, Returned, Role
+from curvext._engine.samples.resizing import Misfit
 from curvext._engine.samples.tape import Confidence, InputLayout, Result
 
 STATE_THEM = "say what the samples are with curvext.samples(...)"
+_detached = Cache(2**24)
 
 
 class _EntryLayout(NamedTuple):
@@ -44,27 +49,27 @@ def _read_entry(graph: ModelGraph, place: int) -> _EntryLayout:
 def _layout_in_graph(edge: GradientEdge) -> Owners | None:
     """Return the layout of a tensor that was detached. No gradient crosses its graph, so samples may mix there."""
 
-    def find(graph: ModelGraph) -> tuple[Owners | None, list[Guard], int]:
-        guards = GuardRecorder(graph)
-        try:
-            layout = Search(graph, graph.ops, read_evidence(graph, guards)).find(graph.roots, coupling=True)
-        except (Mixing, InputError):
-            return None, guards.checks, 0
-        is_proven = not any(doubt.is_about_order for doubt in layout.doubts)
-        return layout.owners.get(graph.roots[0]) if is_proven else None, guards.checks + layout.checks, 0
-
-    return recalled(ModelGraph([edge]), "detached", find)
+    graph = ModelGraph([edge])
+    structure, sizes = graph.signature()
+    if known := _detached.get(key := (structure, tuple(sizes))):
+        graph.adopt(*known[2:])
+        if still_hold(known[1], graph):
+            return known[0]
+    guards, owners = GuardRecorder(graph), None
+    with suppress(Mixing, InputError):
+        layout = Search(graph, graph.ops, read_evidence(graph, guards)).find(graph.roots, coupling=True)
+        guards.checks += layout.checks
+        owners = None if any(doubt.is_about_order for doubt in layout.doubts) else layout.owners.get(graph.roots[0])
+    _detached.put(key, (owners, guards.checks, graph.description, graph.marks), graph.nbytes)
+    return owners
 
 
 def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
-    entries: dict[Op, list[tuple[int, Entry]]] = {}
-    for place, op in graph.noted(Entry):
-        entries.setdefault(op, []).append((place, graph.notes[place][1]))  # type: ignore[arg-type]
+    entries, returned = _entries(graph), _returned(graph)
     leading = _leading_calls(graph, entries)
     sizes = list(dict.fromkeys(map(_size, leading)))
     offsets = {n: sum(sizes[:i]) for i, n in enumerate(sizes)}
     evidence = Evidence(offsets, leading[0].batch_dim, any(call.is_stated for call in leading))
-    returned = {op: graph.notes[place][1].call for place, op in graph.noted(Returned)}  # type: ignore[union-attr]
     evidence.origins = {op: _size(call) for op, call in returned.items() if call in leading}
     ranks: dict[Op, Confidence] = {}  # The best among the anchors at or below each operation.
     coverage: dict[Op, frozenset[int]] = {}  # The samples that those hold.
@@ -81,6 +86,7 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
             if is_known and not supplies_rows(entry.trace):
                 continue
             reading, offset = guards.ask(_read_entry, place), offsets[_size(entry.call)]
+            evidence.entries[place] = op, _gist(reading, _size(entry.call))
             if reading.lacks_batch_axis and entry.role != Role.INSIDE:
                 raise InputError(
                     f"{graph.locate(op)} takes the sample axis for its features, so the input seems to have no batch "
@@ -100,13 +106,50 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
         if samples:
             evidence.samples_below[op] = samples
     evidence.anchored = set(ranks)
-    evidence.doubts = _doubts_of_input(graph, leading, entries, returned)
-    if _positions_run_on(graph):
-        guards.rely_on(_positions_run_on)
-    else:
-        guards.ask(_has_packed_rows)
-        evidence.doubts.append(Assumption("position_ids start again within a row, as those of packed documents do"))
+    evidence.doubts = _doubts_of_input(graph, leading, entries, returned) + _doubts_of_positions(graph, guards)
+    evidence.leading = [graph.calls.index(call) for call in leading]
     return evidence
+
+
+def evidence_again(graph: ModelGraph, old: Evidence, guards: GuardRecorder) -> Evidence:
+    """Return the evidence for other sizes, if each entry says what it said then. There is one batch size."""
+    leading = [graph.calls[place] for place in old.leading]
+    n, anchors = _size(leading[0]), {}
+    for place, (op, gist) in old.entries.items():
+        reading, entry = guards.ask(_read_entry, place), graph.notes[place][1]
+        if _gist(reading, n) != gist or gist is None:
+            raise Misfit
+        if reading.holding and entry.role != Role.INSIDE:  # type: ignore[union-attr]
+            anchors[Edge(op, entry.output)] = reading.holding  # type: ignore[union-attr]
+    if _doubts_of_input(graph, leading, _entries(graph), _returned(graph)) or _doubts_of_positions(graph, guards):
+        raise Misfit
+    return replace(old, offsets={n: 0}, anchors=anchors)
+
+
+def _gist(reading: _EntryLayout, n: int) -> Hashable:
+    """Return what the evidence takes from an entry, apart from its layout. None if some samples are missing."""
+    holding, present = reading.holding, reading.holding.owners.present if reading.holding else ()
+    if {len(reading.samples), len(present)} - {0, n}:
+        return None
+    return holding and (holding.rank, holding.owners.is_whole), bool(reading.samples), reading.lacks_batch_axis
+
+
+def _entries(graph: ModelGraph) -> dict[Op, list[tuple[int, Entry]]]:
+    entries: dict[Op, list[tuple[int, Entry]]] = {}
+    for place, op in graph.noted(Entry):
+        entries.setdefault(op, []).append((place, graph.notes[place][1]))  # type: ignore[arg-type]
+    return entries
+
+
+def _returned(graph: ModelGraph) -> dict[Op, Call]:
+    return {op: graph.notes[place][1].call for place, op in graph.noted(Returned)}  # type: ignore[union-attr]
+
+
+def _doubts_of_positions(graph: ModelGraph, guards: GuardRecorder) -> list[Assumption]:
+    if guards.passes(_positions_run_on):
+        return []
+    guards.ask(_has_packed_rows)
+    return [Assumption("position_ids start again within a row, as those of packed documents do")]
 
 
 def _positions_run_on(graph: ModelGraph) -> Tensor | bool:

@@ -1,16 +1,40 @@
-"""Planning once: what was worked out for a graph serves every later one with the same signature."""
+"""Planning once: a plan serves every later graph with the same structure, whatever its sizes and stated owners.
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+Sizes matter where they are 0 or 1 and where they coincide, so that pattern is part of the key.
+"""
 
-from curvext._engine.base.cache import Cache
-from curvext._engine.graph.guards import Guard, still_hold
+import threading
+from collections.abc import Hashable
+from contextlib import suppress
+from weakref import WeakSet
+
+from curvext._engine.base.cache import Cache, bytes_in
+from curvext._engine.graph.guards import still_hold
+from curvext._engine.plan.fitting import Fitter
 from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine.plan.plan import Plan
+from curvext._engine.plan.planner import Planner
 from curvext._engine.samples.record.marks import watch_again
+from curvext._engine.samples.resizing import Misfit
 
-T = TypeVar("T")
-_BYTES_OF_AN_OPERATION = 2500
 _plans = Cache(2**26)
+_lock = threading.Lock()
+
+
+def make_plan(graph: ModelGraph, allow_coupling: bool = False) -> Plan:
+    """Return the plan of an earlier graph if it holds or can be fitted, or else a new one."""
+    structure, sizes = graph.signature()
+    key = _Key((allow_coupling, structure, _pattern(sizes)))
+    if (known := _plans.get(key)) is None:
+        for model in graph.models:
+            watch_again(model)
+    elif known.serves(graph, sizes):
+        return known.plan
+    known = _Known(Planner(graph, allow_coupling), graph, sizes)
+    arrays = {*known.plan.layout.owners.values(), *(use.rows for use in known.plan.all_uses())}
+    # Large arrays come from masks and routing, which seldom repeat, so they count several times.
+    _plans.put(key, known, 4 * bytes_in(list(arrays)) + graph.nbytes)
+    return known.plan
 
 
 class _Key:
@@ -26,18 +50,44 @@ class _Key:
         return isinstance(other, _Key) and self._signature == other._signature
 
 
-def recalled(graph: ModelGraph, purpose: Hashable, make: Callable[[ModelGraph], tuple[T, Sequence[Guard], int]]) -> T:
-    """`make` returns a value, the checks on which it rests, and the bytes of its arrays."""
-    key = _Key((purpose, graph.signature()))
-    if (known := _plans.get(key)) is None:
-        for model in graph.models:
-            watch_again(model)
-    else:
-        graph.adopt(*known[2:])
-        if still_hold(known[1], graph):
-            return known[0]
-    value, checks, size = make(graph)
-    # Large arrays come from masks and routing, which seldom repeat, so they count several times.
-    size = 4 * size + len(graph.nodes) * _BYTES_OF_AN_OPERATION
-    _plans.put(key, (value, checks, graph.description, graph.marks), size)
-    return value
+def _pattern(sizes: list) -> tuple:
+    """Give each size, and each tuple of options, a number in the order of first appearance."""
+    numbers = {each: number for number, each in enumerate(dict.fromkeys(sizes))}
+    fixed = (None if type(each) is tuple or (type(each) is int and each > 1) else (each,) for each in numbers)
+    return tuple(map(numbers.__getitem__, sizes)), tuple(fixed)
+
+
+class _Known:
+    """A plan with what it rests on. Fitting changes it in place, so no other graph may be using it then."""
+
+    def __init__(self, planner: Planner, graph: ModelGraph, sizes: list) -> None:
+        self.plan, self._sizes = planner.plan, sizes
+        self._described, self._users = (graph.description, graph.marks), WeakSet([graph])
+        self._lasting = planner.lasting.checks
+        self._checks = [*planner.guards.checks, *planner.layout.checks]
+        self._fitter = Fitter(planner) if planner.layout.is_followed and len(self.plan.sizes) == 1 else None
+
+    def serves(self, graph: ModelGraph, sizes: list) -> bool:
+        with _lock:
+            self._users.add(graph)
+            is_alone, is_same = len(self._users) == 1, sizes == self._sizes
+        if is_same and self._holds(graph):
+            return True
+        with _lock:
+            fitter = self._fitter if is_alone and len(self._users) == 1 and not self.plan.doubts else None
+            if fitter:
+                old, self._sizes, self._fitter = self._sizes, [], None  # Until it fits, it serves nobody.
+        if fitter:
+            graph.adopt(*self._described)
+            with suppress(Misfit):
+                self._checks = fitter.fit(graph, dict(zip(old, sizes)))
+                if still_hold(self._lasting, graph):
+                    self._sizes, self._fitter = sizes, fitter
+                    return True
+        graph.forget()
+        self._users.discard(graph)
+        return False
+
+    def _holds(self, graph: ModelGraph) -> bool:
+        graph.adopt(*self._described)
+        return still_hold([*self._lasting, *self._checks], graph)

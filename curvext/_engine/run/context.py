@@ -16,7 +16,7 @@ from curvext._engine.base.torch.state import is_transforming
 from curvext._engine.plan.audit import audit
 from curvext._engine.plan.explanation import describe
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import make_plan
+from curvext._engine.plan.reuse import make_plan
 from curvext._engine.run.call import BackwardCall, tensor_of
 from curvext._engine.run.publisher import Hook
 from curvext._engine.run.quantity import Quantity

@@ -1,5 +1,6 @@
 """What the forward pass knows of the samples, placed on the operations of a graph."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Evidence:
         samples_below: The samples that an operation depends on through the input that defines them.
         unexplained: Operations where data enters, or may, in a layout that is not known.
         doubts: What is assumed of the input itself.
+        leading: The places of the calls that count the samples.
+        entries: For the place of each note that was read: its operation, and the gist of what it said.
     """
 
     offsets: dict[int, int]
@@ -41,6 +44,8 @@ class Evidence:
     samples_below: dict[Op, frozenset[int]] = field(default_factory=dict)
     unexplained: set[Op] = field(default_factory=set)
     doubts: list[Assumption] = field(default_factory=list)
+    leading: list[int] = field(default_factory=list)
+    entries: dict[int, tuple[Op, Hashable]] = field(default_factory=dict)
 
     @property
     def n(self) -> int:

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from curvext._engine.base.torch import kinds
+from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.nodes import signed
+from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.guards import GuardRecorder
 from curvext._engine.graph.ops import Op, Shape
 from curvext._engine.graph.vjps import groups_rows, is_bilinear, matrix_operands
@@ -47,6 +51,8 @@ def flow(
         edge = op.input(slot)
         if edge.op.kind == kinds.LEAF and edge.op.reach:
             found[slot] = None
+        elif op.kind == kinds.SLICE and not whole and outputs[0]:
+            found[slot] = tidy(only_picked(op, outputs[0]), n)
         elif not whole or masks:
             continue
         elif op.kind in kinds.RESHAPE:
@@ -60,9 +66,35 @@ def flow(
             # Values can keep samples apart where shapes do not, as in a block-diagonal product.
             if layout or not edge.op.has_data or op.kind in _ALWAYS_MIXES or (coupling and op.kind in _CONTRACTS):
                 found[slot] = layout
-    if unknown := [slot for slot in slots if slot not in found]:
+    unknown = [slot for slot in slots if slot not in found]
+    if unknown and whole and _may_be_masked_apart(op, whole, unknown) and guards.passes(_attends_to_own, op, whole):
+        return found | dict.fromkeys(unknown, whole)
+    if unknown:
         found |= zip(unknown, probe(guards, op, outputs, unknown, n, untidy=masks))
     return found
+
+
+def _may_be_masked_apart(op: Op, queries: Owners, slots: Sequence[int]) -> bool:
+    if op.kind not in kinds.ATTENTION or len(op.shape) != 4 or not set(queries.axes) <= {0, 2}:
+        return False
+    return all(slot in (1, 2) and op.input(slot).shape[::2] == op.shape[::2] for slot in slots)
+
+
+def _attends_to_own(graph: Graph, op: Op, owners: Owners) -> Tensor | bool:
+    """Tell whether attention's mask leaves each query some key, and only keys at its own sample's positions."""
+    with KeepRecomputed():
+        mask = graph[op].saved("attn_mask" if op.device.type == "cpu" else "attn_bias", None)
+    if mask is None or not mask.is_floating_point():
+        return False
+    is_open, ids = mask > torch.finfo(mask.dtype).min / 2, owners.tensor(mask.device)
+    return (is_open.any(-1, keepdim=True) & ~(is_open & (ids != ids.mT)) | (ids == NOBODY)).all()
+
+
+def picked_part(op: Op, source: Owners) -> Owners:
+    """Return the layout of the output of a `slice`."""
+    (axis,) = op.axes("dim", len(op.shape))
+    span = slice(*(None if op.options[name] is None else signed(op.options[name]) for name in ("start", "end", "step")))
+    return Owners(source.ids[(slice(None),) * axis + (span,)]) if axis in source.axes else source
 
 
 def only_picked(op: Op, output: Owners) -> Owners:

@@ -10,7 +10,6 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.graph.calls import call_node
@@ -19,7 +18,7 @@ from curvext._engine.graph.guards import GuardRecorder
 from curvext._engine.graph.ops import Edge, LiveOp, Op
 from curvext._engine.graph.second_order import vector_jacobian_product
 from curvext._engine.samples.codes import noise
-from curvext._engine.samples.flow import alignment, flow
+from curvext._engine.samples.flow import alignment, flow, picked_part
 from curvext._engine.samples.indexing import RowPick
 from curvext._engine.samples.owners import (
     Owners,
@@ -85,6 +84,8 @@ def by_axes(op: Op, given: Given) -> Sequence[Owners | None] | None:
     """Return the outputs' layouts if the kind of operation shows that samples neither meet nor move by values."""
     if op.kind in kinds.RESHAPE:
         return [reshaped(given[0], op.input(0).shape, op.shape)]
+    if op.kind == kinds.SLICE:
+        return [picked_part(op, given[0])]
     if op.kind in kinds.PASS_THROUGH:
         return [given.get(output) for output in range(len(op.shapes))]
     if op.kind == kinds.RECURRENCE:
@@ -120,7 +121,7 @@ def by_values(graph: Graph, op: Op, given: Given, options: list[list[Owners]], n
     in_place = [kept_in_place(owners, op.input(slot).shape, shape) for shape in op.shapes]
     found = None
     if not op.is_foreign and not op.in_python:
-        with suppress(UnsupportedError, NotImplementedError):  # The derivative may have none of its own.
+        with suppress(RuntimeError):  # The derivative may have none of its own.
             found = _by_tangents(graph[op], given)
     if found is None:
         by_rows = [on_leading_axes(owners, op.input(slot).shape, shape) for shape in op.shapes]

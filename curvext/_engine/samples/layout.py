@@ -7,7 +7,7 @@ classes can pass for samples, so one is true only if it leads down to an *anchor
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from typing import NamedTuple
@@ -35,6 +35,8 @@ class Layout:
     Attributes:
         doubts: What had to be assumed.
         checks: What was read off this pass's values.
+        by_values: Whether only the values of masks keep the samples apart.
+        is_followed: Whether it is simply what the input leads to, so that it can be found again for other sizes.
     """
 
     owners: dict[Edge, Owners] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class Layout:
     shared: set[Op] = field(default_factory=set)
     doubts: list[Assumption] = field(default_factory=list)
     checks: list[Guard] = field(default_factory=list)
+    by_values: bool = False
+    is_followed: bool = False
 
 
 class Mixing(Exception):
@@ -67,6 +71,7 @@ class Search:
         ops: The model's operations, each before its inputs.
         penalized: Operations that feed a term of the loss that belongs to no sample.
         rowwise: Operations of a layer whose rule promises that its rows do not meet.
+        by_values: Whether the present attempt looks at the values of masks.
     """
 
     graph: Graph
@@ -74,12 +79,13 @@ class Search:
     evidence: Evidence
     penalized: set[Op] = field(default_factory=set)
     rowwise: set[Op] = field(default_factory=set)
+    by_values: bool = False
 
     def __post_init__(self) -> None:
         self._forward = GuardRecorder(self.graph)
         self._followed: Guess = {}
         self._unsettled: set[Op] = set()
-        self._coupling = self._by_values = self._by_entries = False
+        self._coupling = self._by_entries = False
 
     def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
         """Return a proven layout, or else the first that fits, with its doubts. `coupling` lets samples mix."""
@@ -97,11 +103,11 @@ class Search:
         )
         # A row that is pieced together from several samples' rows is its own sample's, by convention.
         if proven and all(edge in self._followed and len(self._followed[edge].axes) > 1 for edge in predictions):
-            return proven
+            return replace(proven, is_followed=False)
         guesses = list(self._guesses(predictions, anchors))
         attempts = []
         for mode in self._modes(coupling):
-            self._by_values, self._coupling = mode
+            self.by_values, self._coupling = mode
             for guess in guesses:
                 attempts.append(self._attempt(guess))
                 if _is_proven(attempts[-1]):
@@ -185,7 +191,8 @@ class Search:
             return Mixing(doubts)
         if any(self._is_guessed(edge, owners) for edge, owners in guess.items()):
             doubts.append(Assumption("some rows of the predictions depend on no sample, so their owners are a guess"))
-        layout.doubts, layout.checks = doubts, guards.checks
+        layout.doubts, layout.checks, layout.by_values = doubts, guards.checks, self.by_values
+        layout.is_followed = not (doubts or self._coupling or self._by_entries)
         if forward or self._coupling:
             layout.checks += self._forward.checks
         return layout
@@ -213,18 +220,18 @@ class Search:
                     claims[edge.op].append(_Claim(op, edge.output, None))
             if outputs is None:
                 continue
-            if not self._coupling and _steps_through_samples(op, outputs):
+            if not self._coupling and steps_through_samples(op, outputs):
                 raise Mixing(op)
             layout.owned.add(op)
             layout.owners.update((edge, found) for edge, found in zip(op.outputs, outputs) if found)
-            for slot, claimed in self._flow(op, outputs, guards).items():
+            for slot, claimed in self.flow(op, outputs, guards).items():
                 if claimed is None or claimed.present:
                     claims[op.input(slot).op].append(_Claim(op, op.input(slot).output, claimed))
         if stranded := [edge.op for edge in guess if edge.op not in layout.owned]:
             raise Mixing(stranded[0])
         return layout
 
-    def _flow(self, op: Op, outputs: list[Owners | None], guards: GuardRecorder) -> dict[int, Owners | None]:
+    def flow(self, op: Op, outputs: list[Owners | None], guards: GuardRecorder) -> dict[int, Owners | None]:
         # Below the last parameter the layout matters only on the way to an anchor.
         leads_on = (s for s, e in enumerate(op.inputs) if e and (e.op.reach or e.op in self.evidence.anchored))
         slots = [slot for slot in leads_on if prod(op.input(slot).shape)]  # An expert may get no rows.
@@ -238,9 +245,9 @@ class Search:
                 return dict.fromkeys(slots) | rows
         if self._by_entries and first and slots and op.kind in (kinds.SELECT, kinds.SLICE):
             return {0: only_picked(op, first)}
-        found = flow(guards, op, outputs, slots, self.evidence.n, self._by_values, self._coupling)
+        found = flow(guards, op, outputs, slots, self.evidence.n, self.by_values, self._coupling)
         if op.kind in (kinds.MM, kinds.ADDMM):  # An expert's weight is shared, even if one sample alone uses it.
-            picked = (slot for slot in slots if _is_slice_of_weight(op.input(slot).op))
+            picked = (slot for slot in slots if is_slice_of_weight(op.input(slot).op))
             found |= {slot: None for slot in picked if op.input(slot).op not in self.evidence.anchored}
         if self._coupling:
             for slot in (slot for slot, owners in found.items() if owners is None):
@@ -281,7 +288,7 @@ class Search:
         )
 
 
-def _is_slice_of_weight(op: Op) -> bool:
+def is_slice_of_weight(op: Op) -> bool:
     while op.kind in kinds.REORDER or op.kind == kinds.CAST:
         op = op.sources[0]
     return op.kind == kinds.SELECT and len(op.shape) == 2 and not op.sources[0].has_data
@@ -298,7 +305,7 @@ def _is_dealt(op: Op, outputs: list[Owners | None], claims: list[_Claim]) -> boo
     return any(len(owners.present) > 1 for owners in layouts)
 
 
-def _steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
+def steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
     """A fused recurrence mixes within its node, so no input need object."""
     return op.kind == kinds.RECURRENCE and op.has_data and across_sequences(op, outputs) is None
 

@@ -59,6 +59,7 @@ class OwnedRows(Rows):
         self.owners = owners
         self._after_sum: OwnedRows | None = None
         self._order, self._counts = _order(owners, tuple(shape[axis] for axis in axes), axes, n)
+        self.is_regular = isinstance(self._order, tuple)
         self._order_is_plain = axes == (0,) and isinstance(self._order, tuple) and self._order[0] == 1
         self.nbytes = bytes_in([owners, self._order, self._counts])
 
@@ -76,6 +77,14 @@ class OwnedRows(Rows):
         ids = np.broadcast_to(self.owners.ids, (shape[0], *self.owners.ids.shape[1:]))
         ids = np.concatenate([np.where(ids == NOBODY, NOBODY, ids + copy * self.n) for copy in range(copies)])
         return OwnedRows(copies * self.n, (len(ids), *shape[1:]), self.axes, Owners(ids))
+
+    def in_turn(self, tensor: Tensor, leading: int) -> Tensor:
+        """Return the rows of each sample in turn, without padding, as one axis after the leading ones."""
+        flat, order = self._flat(tensor, leading), np.ravel(self._order)
+        order = order[order != NOBODY]
+        if len(order) and (np.diff(order) == 1).all():
+            return flat.narrow(leading, int(order[0]), len(order))
+        return flat.index_select(leading, on_device(order, flat.device))
 
     def totals(self, numbers: np.ndarray) -> np.ndarray:
         """For rows along the first axis: add up a number of each by sample."""

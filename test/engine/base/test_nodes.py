@@ -15,12 +15,12 @@ def leaf(*shape):
 
 
 def outline_of(tensor):
-    return tuple(nodes.walk([tensor.grad_fn], {})[1])
+    return tuple(map(tuple, nodes.walk([tensor.grad_fn], {})[1:]))
 
 
 def test_a_walk_finds_each_node_once_with_its_slots():
     x = leaf(2, 4)
-    found, _ = nodes.walk([torch.addcmul(torch.ones(2), *x.chunk(2, 1)).grad_fn], numbers := {})
+    found, *_ = nodes.walk([torch.addcmul(torch.ones(2), *x.chunk(2, 1)).grad_fn], numbers := {})
     assert [numbers[node] for node in found] == [0, 1, 2]
     assert list(map(nodes.links_of, found)) == [[(None, 0), (found[1], 0), (found[1], 1)], [(found[2], 0)], []]
     assert type(found[2]) is nodes.Leaf

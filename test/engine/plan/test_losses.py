@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from curvext import extend, extract, samples
 from curvext._engine.plan.losses import each_loss_reads_one_sample
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import make_plan
+from curvext._engine.plan.reuse import make_plan
 from curvext.extensions import BatchGrad
 from test.support import N, assert_grad_batch_is_right, assert_refused, batch, mlp, sample_losses, silent
 

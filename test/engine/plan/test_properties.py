@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from curvext._engine.forms import factored
+from curvext._engine.forms import factored, ragged
 from curvext._engine.forms.kernels import correlation, matmul, memory, moment
 from curvext._engine.forms.reductions import statistics
 from test import devices
@@ -44,6 +44,7 @@ def routes_of_large_layers():
         patch.multiple(matmul, _LEAST_WORK=1, _FEWEST_ROWS=2, _IS_ONEDNN_FASTER=torch.backends.mkldnn.is_available()),
         patch.multiple(correlation, _FEWEST_PATCHES=0),
         patch.multiple(factored, _WORK_PER_THREAD=0),
+        patch.dict(ragged._WORTH_A_CALL, {devices.chosen.type: 0}),
         patch.multiple(moment, _STRIP=7),
         patch.multiple(statistics, _LARGE=1),
     ):

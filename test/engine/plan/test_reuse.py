@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -9,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from curvext import extend, extract
-from curvext._engine.plan import plan
-from curvext.extensions import KFAC, BatchGrad
+from curvext import extend, extract, samples
+from curvext._engine.plan import reuse
+from curvext.extensions import GGNMP, KFAC, BatchGrad
 from test.problems.base import Net
 from test.support import (
     Apply,
@@ -44,7 +45,7 @@ def two_layers(body):
 def test_steps_with_the_same_graph_share_one_plan(middle):
     model = extend(mlp(middle))
     assert_works(model)
-    with patch.object(plan, "_Planner", side_effect=AssertionError("Planned again.")):
+    with patch.object(reuse, "Planner", side_effect=AssertionError("Planned again.")):
         assert_works(model)
         run(model, KFAC())
 
@@ -175,3 +176,44 @@ def test_a_kept_plan_holds_no_model_and_no_tensor():
     wait_for_backward_thread()
     gc.collect()
     assert all(reference() is None for reference in references)
+
+
+def attending(m, x, mask=None):
+    h = (m.a(x) + m.positions[: x.shape[1]])[:, None]
+    return m.b(F.scaled_dot_product_attention(h, h, h, mask)[:, 0, :-1] + x[:, :-1]).flatten(0, 1)
+
+
+def attender():
+    return extend(Net(attending, a=nn.Linear(2, 2), b=nn.Linear(2, 2), positions=nn.Parameter(torch.randn(30, 2))))
+
+
+def test_one_plan_serves_every_size_and_length():
+    model = attender()
+    for step, (n, length) in enumerate([(3, 6), (5, 8), (7, 13), (3, 6)]):
+        with patch.object(reuse, "Planner", side_effect=AssertionError("Planned again.")) if step else nullcontext():
+            assert_grad_batch_is_right(model, by_owner(model(torch.randn(n, length, 2)).view(n, -1)))
+
+
+def test_one_plan_serves_all_boundaries_of_packed_documents_until_the_mask_fails():
+    def losses_of(lengths, leaks=False):
+        owners = torch.repeat_interleave(torch.tensor(lengths))
+        x, mask = torch.randn(1, len(owners), 2), ((owners[:, None] == owners) | leaks).tril()
+        with samples(x, owners[None]):
+            return by_owner(model(x, mask), owners[:-1])
+
+    model = attender()
+    for step, lengths in enumerate([(4, 2, 3), (2, 3, 4), (5, 1, 2, 2, 6)]):
+        with patch.object(reuse, "Planner", side_effect=AssertionError("Planned again.")) if step else nullcontext():
+            assert_grad_batch_is_right(model, losses_of(lengths))
+    assert_refused(model, losses_of((3, 3, 5), leaks=True).sum(), BatchGrad(), "mixes the samples")
+    assert_grad_batch_is_right(model, losses_of((3, 3, 5)))
+
+
+def test_a_plan_that_a_product_still_uses_is_not_resized():
+    model, (x, y), vector = extend(mlp()), batch(), torch.randn(5, 4)
+    with extract(GGNMP()):
+        sample_losses(model(x), y).sum().backward()
+    multiply = model[0].weight.ggnmp
+    before = multiply(vector)
+    assert_grad_batch_is_right(model, sample_losses(model(torch.randn(9, 4)), torch.randint(3, (9,))))
+    torch.testing.assert_close(multiply(vector), before)

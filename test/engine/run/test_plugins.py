@@ -25,7 +25,7 @@ def test_each_on_and_off(name, monkeypatch):
     extend(problem.model, batch_dim=problem.batch_dim)
     monkeypatch.setattr(reusing, "_WORTH_SUPPLYING", 1)
     monkeypatch.setattr(grouping, "_FEWEST", 2)
-    monkeypatch.setattr("curvext._engine.plan.plan.Plan.derived", lambda plan, make: make(plan))
+    monkeypatch.setattr("curvext._engine.plan.plan.Plan.derived", lambda plan, make, lasts=False: make(plan))
     for on in None, *OPTIONAL:
         monkeypatch.setattr(plugins, "PLUGINS", [each for each in everything if each is on or each not in OPTIONAL])
         problem.model.zero_grad()

@@ -1,5 +1,7 @@
 """`samples` says what the samples are: the rows of a tensor, the items of a list, or whatever owners name."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from curvext import accumulate, disable, extend, extract, samples
+from curvext import extensions as ext
+from curvext._engine.forms import ragged
 from curvext.extensions import KFLR, BatchDiagGGNExact, BatchGrad, EmpiricalKFAC, Variance
 from test.problems.base import Net
 from test.support import (
@@ -260,3 +264,24 @@ def test_addends_that_come_in_any_order_are_no_mixing():
         losses = by_owner(model(x, sources, 7 * graphs[sources] + torch.randint(7, (300,))), graphs)
     with Shuffled():
         assert_grad_batch_is_right(model, losses)
+
+
+@pytest.mark.parametrize("width", [3, 40])
+@pytest.mark.parametrize("owners", [[0] * 7 + [1, 3, 3], [2, 0, 2, 2, 2, 1, 2, 2]], ids=["runs", "scattered"])
+def test_uneven_samples_without_padding(owners, width, device):
+    model = extend(Net(lambda m, x: m.b(m.b(m.a(x).tanh())), a=nn.Linear(width, width), b=nn.Linear(width, width)))
+    x, owners, found = torch.randn(len(owners), width), torch.tensor(owners), []
+
+    def forward():
+        with samples(x, owners):
+            return by_owner(model(x), owners)
+
+    others = [ext.Variance(), ext.EmpiricalKFAC(), ext.EmpiricalKFAC(approx="reduce"), ext.ProjectedGrad(4)]
+    for least in 2**40, 0:
+        with patch.dict(ragged._WORTH_A_CALL, {device: least}):
+            assert_statistics_are_right(model, forward)
+            for extension in [*others, ext.BatchDotGrad()]:
+                with extract(extension):
+                    forward().sum().backward()
+                found.append([getattr(p, extension.savefield) for p in model.parameters()])
+    torch.testing.assert_close(found[:5], found[5:])

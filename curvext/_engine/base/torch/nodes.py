@@ -1,5 +1,6 @@
 """Autograd's nodes: how to walk them, what they tell of themselves, and how to call one."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ from curvext._engine.base.torch import kinds
 Node = Any  # Each kind of node is a class of its own, made at run time.
 _SIZES_SHOW_IN_SHAPES = kinds.RESHAPE | {kinds.MM, kinds.ADDMM}  # Reading them again would slow each walk.
 
+_SIZE = re.compile("sym_|size|^(start|end|index|other|pad|repeats|N|HxW|max_q|max_k)$")  # Names of such options.
 Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # Of this thread's next node.
 
@@ -23,21 +25,23 @@ def start_of(root: Tensor | GradientEdge) -> GradientEdge:
     return get_gradient_edge(root) if isinstance(root, Tensor) else root
 
 
-def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], list]:
+def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], list, list]:
     """Number the nodes below the starts that have no number yet.
 
-    Return them, and a signature: one flat list of all that `links_of`, `options_of` and `outputs_of` would say.
+    Return them, and all that `links_of`, `options_of` and `outputs_of` would say, in two flat lists: the structure,
+    and what changes with the size of a batch. That has numbers for shapes, and a tuple for a node's options.
     """
     nodes: list[Node] = []
-    signature: list = []
+    structure: list = []
+    sizes: list = []
     for node in starts:
         if node not in numbers:
             numbers[node] = len(numbers)
             nodes.append(node)
-    add = signature.append
+    add, add_size = structure.append, sizes.append
     for node in nodes:  # This loop is a fifth of a step on a deep model, so it calls nothing of ours.
         kind = node.__class__
-        read_options, hides = _readers[kind]
+        read_options, read_sizes, hides = _readers[kind]
         for source, output in node.next_functions[node.hidden_slots :] if hides else node.next_functions:
             if source is not None and source not in numbers:
                 numbers[source] = len(numbers)
@@ -47,16 +51,22 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
         add(kind)
         if read_options:
             add(read_options(node))
+        if read_sizes:
+            add_size((read_sizes(node),))
         for metadata in node._input_metadata:
-            signature += metadata.shape
-            add(metadata.dtype)
+            sizes += metadata.shape
+            add_size(metadata.dtype)
         add(metadata.device)
-    return nodes, signature
+    return nodes, structure, sizes
+
+
+def has_sizes_among_options(node: Node) -> bool:
+    return _readers[node.__class__][1] is not None
 
 
 def links_of(node: Node) -> list[tuple[Node | None, int]]:
     """Return the node and its output for each slot. A constant has None."""
-    hidden = node.hidden_slots if _readers[node.__class__][1] else 0
+    hidden = node.hidden_slots if _readers[node.__class__][2] else 0
     return [(None, 0)] * hidden + list(node.next_functions[hidden:])
 
 
@@ -90,13 +100,15 @@ def _own_options(node_type: type) -> tuple[str, ...]:
     return getattr(getattr(node_type, "_forward_cls", None), "saved_options", ())
 
 
-class _Readers(dict[type, tuple[Callable | None, bool]]):
-    """For each class of nodes: what reads its options, and whether it hides slots."""
+class _Readers(dict[type, tuple[Callable | None, Callable | None, bool]]):
+    """For each class of nodes: what reads its other options, what reads its sizes, and whether it hides slots."""
 
-    def __missing__(self, node_type: type) -> tuple[Callable | None, bool]:
-        names = _option_names(node_type)
-        reader = attrgetter(*(f"_saved_{name}" for name in names)) if names else None
-        return self.setdefault(node_type, (reader, bool(_own_options(node_type))))
+    def __missing__(self, node_type: type) -> tuple[Callable | None, Callable | None, bool]:
+        def reader(are_sizes: bool) -> Callable | None:
+            names = [name for name in _option_names(node_type) if bool(_SIZE.search(name)) == are_sizes]
+            return attrgetter(*(f"_saved_{name}" for name in names)) if names else None
+
+        return self.setdefault(node_type, (reader(False), reader(True), bool(_own_options(node_type))))
 
 
 _readers = _Readers()

@@ -32,7 +32,10 @@ def factored_parts(form: Form) -> Sequence[Factored] | None:
         return [form] if form.is_paired and len(form.shape) > 1 else None
     parts = form.parts if isinstance(form, Joined) else [form]
     factored = [part for part in parts if isinstance(part, Factored) and part.is_paired]
-    splits = {(part.inputs_first, *(side.width for side in part.sides()), type(part)) for part in factored}
+    splits = {
+        (part.inputs_first, *(side.width for side in part.sides()), Outer if isinstance(part, Outer) else type(part))
+        for part in factored
+    }
     return factored if len(form.shape) > 1 and len(factored) == len(parts) and len(splits) == 1 else None
 
 

@@ -3,7 +3,6 @@
 In a deep model the cost of such a layer is that of launching its operations, and a group launches them once.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from math import prod
@@ -27,6 +26,7 @@ from curvext._engine.forms.reductions.statistics import Norms, Squares, Stack
 from curvext._engine.graph.calls import Cotangents
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import LiveOp, Op
+from curvext._engine.plan.fitting import alike
 from curvext._engine.plan.plan import Plan, Use
 from curvext._engine.run.stages import Deliver, Finished, Pass, Stages, Visits
 from curvext._engine.samples.rows import OwnedRows
@@ -82,14 +82,26 @@ def group_layers(stages: Stages, this: Pass) -> Stages:
     return Stages(stages.columns, visits, deliver)
 
 
+def _like_layers(plan: Plan) -> list[list[Op]]:
+    def kind_of(op: Op) -> Hashable:
+        roles = [(u.slot, u.rule, u.edge.shape, u.is_transposed, u.rows and u.rows.owners) for u in plan.uses[op]]
+        return (
+            op.kind,
+            op.device,
+            op.shape,
+            *op.dtypes,
+            *op.options.values(),
+            *roles,
+            plan.layout.owners.get(op.outputs[0]),
+        )
+
+    ops = (op for op, uses in plan.uses.items() if all(_can_join(use, plan) for use in uses))
+    return [each for each in alike(ops, kind_of) if len(each) >= _FEWEST]
+
+
 def _groups_of(plan: Plan) -> list[LayerGroup]:
-    alike: dict[Hashable, list[Op]] = defaultdict(list)
-    for op, uses in plan.uses.items():
-        if all(_can_join(use, plan) for use in uses):
-            roles = [(u.slot, u.rule, u.edge.shape, u.is_transposed, u.rows and u.rows.owners) for u in uses]
-            alike[op.kind, op.device, op.shape, *op.dtypes, *op.options.values(), *roles].append(op)
     found = []
-    for ops in (ops for ops in alike.values() if len(ops) >= _FEWEST):
+    for ops in plan.derived(_like_layers, lasts=True):
         most = chunk_size(ops[0].device) // max(_footprint(use, plan.n) for use in plan.uses[ops[0]])
         found += [_group(ops[span], plan) for span in spans(len(ops), most) if most >= _ROOM_FOR]
     return found
@@ -128,7 +140,7 @@ class _JoinedOp(LiveOp):
         shape = len(group.ops) * first.shape[0], *first.shape[1:]
         self.__dict__ = {**vars(first), "shape": shape, "tensors": tensors}
 
-    def saved(self, name: str) -> Any:
+    def saved(self, name: str, *default: Any) -> Any:
         return vars(self)["tensors"][name]
 
 

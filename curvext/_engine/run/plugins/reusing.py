@@ -33,7 +33,10 @@ def reuse_gradient(stages: Stages, this: Pass) -> Stages:
     """A recurrent layer has been unrolled for its rule, so its fused kernel is spared the backward pass too."""
     call, graph = this.call, this.graph
     supplies = call.wants_gradients and not call.create_graph and not operators_are_watched()
-    uses, recurrent = this.plan.derived(_large_uses) if supplies else {}, this.plan.derived(_recurrent_layers)
+    uses, recurrent = (
+        this.plan.derived(_large_uses) if supplies else {},
+        this.plan.derived(_recurrent_layers, lasts=True),
+    )
     if this.is_swept or not (uses or recurrent):
         return stages
     totals: dict[int, Tensor] = {}  # By slot, for the operation at hand.
