@@ -139,7 +139,9 @@ def _order(owners: Owners, sizes: Shape, axes: Shape, n: int) -> tuple[tuple[int
     if not len(ids):
         return (1, 0), np.zeros(n, int)
     each, rest = divmod(len(ids), n)
-    for inner in () if rest else (d for d in range(each, 0, -1) if each % d == 0):
+    # Where rows are regular, no later sample begins before `inner` of them.
+    start = int(np.argmax(ids > 0)) or each
+    for inner in () if rest else (d for d in range(min(start, each), 0, -1) if each % d == 0):
         if ((ids == np.arange(len(ids)) // inner % n) | (ids == NOBODY)).all():
             return (each // inner, inner), np.full(n, each)
     (owned,) = np.nonzero(ids != NOBODY)

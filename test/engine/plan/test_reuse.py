@@ -179,7 +179,7 @@ def test_a_kept_plan_holds_no_model_and_no_tensor():
 
 
 def attending(m, x, mask=None):
-    h = (m.a(x) + m.positions[: x.shape[1]])[:, None]
+    h = (m.a(x) + m.positions[: x.shape[1] if mask is None else 1])[:, None]
     return m.b(F.scaled_dot_product_attention(h, h, h, mask)[:, 0, :-1] + x[:, :-1]).flatten(0, 1)
 
 

@@ -90,7 +90,7 @@ def term_sizes(loss: Tensor) -> list[int]:
 
 def graph_epsilon(loss: Tensor) -> float:
     """The epsilon of the coarsest dtype in the graph, which shows an autocast inside the model's `forward` too."""
-    nodes, _ = walk([loss.grad_fn] if loss.grad_fn else [], {})
+    nodes, *_ = walk([loss.grad_fn] if loss.grad_fn else [], {})
     dtypes = {loss.dtype, *(dtype for node in nodes for dtype in outputs_of(node)[1])}
     return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
 
