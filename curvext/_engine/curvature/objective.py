@@ -75,6 +75,16 @@ class Objective:
         self.graph, self.plan, self.cut = graph, plan, plan.cut
         self.seeds = seed_columns(graph.roots, cotangents)
 
+    @property
+    def owners(self) -> dict[Edge, Owners]:
+        layout = self.plan.layout
+        if layout.owned and not all(edge in layout.owners for edge in self.cut.predictions):
+            raise UnsupportedError(
+                "The model pools its samples into fewer predictions, so only the gradient can be shared out among "
+                "them. Use a gradient statistic, or state samples that each have predictions of their own."
+            )
+        return layout.owners
+
     def gradient(self) -> Columns:
         """Return g = dL/df as one column, with a graph if gradients are enabled."""
         found = sweep(self.graph, self.cut.steps, dict(self.seeds))
@@ -87,7 +97,7 @@ class Objective:
             parts = 2 if edge.dtype.is_complex else 1
             if not self.plan.n:
                 return parts * prod(edge.shape[1:])
-            ids = self.plan.layout.owners[edge].ids
+            ids = self.owners[edge].ids
             owned += np.bincount(ids.ravel() + 1, minlength=len(owned)) * (parts * prod(edge.shape) // ids.size)
         return int(owned[1:].max(initial=0))
 
@@ -97,7 +107,7 @@ class Objective:
         try:
             with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
                 curvature = Curvature(self.graph, self.cut.steps, self.seeds, edges)
-            return bool(edges) and not Blocks(curvature, self.plan.layout.owners).separates_samples()
+            return bool(edges) and not Blocks(curvature, self.owners).separates_samples()
         except NoSecondDerivative as lack:  # Through a function that hides its inside, no gradient leads.
             return not any(op.is_foreign for op in lack.culprits)
 
@@ -145,7 +155,7 @@ class Objective:
         return SoftmaxRoot(op.input(0), axis, log_p, -at_least_float32(cotangent).sum(axis), row_owners)
 
     def _row_owners(self, edge: Edge, axis: int) -> Owners | None:
-        return moved(self.plan.layout.owners[edge], tuple(i for i in range(len(edge.shape)) if i != axis))
+        return moved(self.owners[edge], tuple(i for i in range(len(edge.shape)) if i != axis))
 
     def _written_by_hand(self, curvature: Curvature, edge: Edge) -> HessianSqrt | None:
         """Look for a cross-entropy, since factoring a block takes a time that is cubic in the classes."""
@@ -177,7 +187,7 @@ class Objective:
         if may_be_softmax and (root := self._written_by_hand(curvature, edges[0])):
             return root
         try:
-            return BlockRoot(curvature, self.plan.layout.owners, is_diagonal)
+            return BlockRoot(curvature, self.owners, is_diagonal)
         except Inseparable:
             raise self._inseparable() from None
 

@@ -81,7 +81,9 @@ class OneHotColumns(Source):
         graph, layout = objective.graph, objective.plan.layout
         edges = sorted(objective.cut.predictions, key=lambda edge: (sequence_number(graph[edge.op].node), edge.output))
         if edges and layout.owned:
-            yield from exact_sweeps({(Identity(edges, layout.owners), 1): objective.predictions_per_sample}, objective)
+            yield from exact_sweeps(
+                {(Identity(edges, objective.owners), 1): objective.predictions_per_sample}, objective
+            )
 
 
 def exact_sweeps(widths: dict[tuple[HessianSqrt, int], int], objective: Objective) -> Sweeps:

@@ -6,7 +6,7 @@ classes can pass for samples, so one is true only if it leads down to an *anchor
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -117,6 +117,9 @@ class Search:
         fitting = [attempt for attempt in attempts if isinstance(attempt, Layout)]
         if coupling and isinstance(coupled := attempts[-len(guesses)] if guesses else None, Layout):
             return coupled
+        if coupling and self.evidence.is_stated and not fitting:  # As when tokens are samples, and are pooled.
+            layout = self._check(dict.fromkeys(predictions), self._forward)
+            return replace(layout, checks=self._forward.checks)
         if fitting and not is_batch_norm:
             return fitting[0]
         raise first  # type: ignore[misc]
@@ -206,7 +209,7 @@ class Search:
         is_placed |= owners == completed(edge, followed, anchors, self.evidence.plausible)
         return bool(self._unsettled) or not is_placed
 
-    def _check(self, guess: Guess, guards: GuardRecorder) -> Layout:
+    def _check(self, guess: Mapping[Edge, Owners | None], guards: GuardRecorder) -> Layout:
         layout, claims = Layout(), defaultdict(list)
         for edge, owners in guess.items():
             claims[edge.op].append(_Claim(edge.op, edge.output, owners))

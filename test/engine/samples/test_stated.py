@@ -285,3 +285,15 @@ def test_uneven_samples_without_padding(owners, width, device):
                     forward().sum().backward()
                 found.append([getattr(p, extension.savefield) for p in model.parameters()])
     torch.testing.assert_close(found[:5], found[5:])
+
+
+def test_shares_of_tokens_that_the_model_pools():
+    model, x = extend(Net(lambda m, x: m.a(x).tanh().mean(1), a=nn.Linear(3, 2))), torch.randn(3, 4, 3)
+    with samples(x, torch.arange(12).view(3, 4)):
+        loss = model(x).sin().sum()
+    assert_refused(model, loss, ext.Jacobian(), "pools its samples", allow_coupling=True)
+    with extract(ext.BatchGrad(), allow_coupling=True):
+        loss.backward()
+    hidden = model.a(x)
+    (cotangent,) = torch.autograd.grad(hidden.tanh().mean(1).sin().sum(), hidden)
+    torch.testing.assert_close(model.a.weight.grad_batch, torch.einsum("nto,nti->ntoi", cotangent, x).flatten(0, 1))
