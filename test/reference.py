@@ -75,6 +75,7 @@ class Reference:
     """The exact values for a problem whose model is not extended. Dicts are by parameter name."""
 
     def __init__(self, problem):
+        self.mask_of = problem.mask_of
         self.n, self.model, self.parameters = problem.n, problem.model, problem.parameters
         self.calls = []
         with ExitStack() as stack, sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
@@ -190,7 +191,10 @@ class Reference:
         found = {}
         for name, uses in self.uses.items():
             if uses:
-                found[name], J = Sides(uses, [self._by_output[use] for use in uses], self.owns), self.jacobians[name]
+                found[name], J = (
+                    Sides(uses, [self._by_output[use] for use in uses], self.owns, self.mask_of(name)),
+                    self.jacobians[name],
+                )
                 error = (found[name].jacobian() - J).norm()
                 assert error <= 1e-5 * self.J.norm(), f"The outer products of {name} do not add up to its Jacobian."
         return found

@@ -176,8 +176,8 @@ def members(seen):
 class Sides:
     """The rows of one weight, from its uses and the Jacobians `[F, *output]` of the predictions by their outputs."""
 
-    def __init__(self, uses, jacobians, owns):
-        self.uses, self.jacobians, self.owns = uses, jacobians, owns
+    def __init__(self, uses, jacobians, owns, mask=None):
+        self.uses, self.jacobians, self.owns, self.mask = uses, jacobians, owns, mask
         self.inputs_first, self.is_table = uses[0].inputs_first, isinstance(uses[0], Lookup)
         self.a = torch.cat([use.inputs.flatten(0, 1) for use in uses])
         self.s = self._cotangents(jacobians)
@@ -192,6 +192,14 @@ class Sides:
         parts = [members(part).repeat_interleave(use.inputs.shape[1], 1) for use, part in zip(self.uses, seen)]
         return torch.cat(parts, 1).double()
 
+    @cached_property
+    def kept(self):
+        """`[N, positions]`, zero where the mask marks padding: in a row for each token, or for each place of all."""
+        is_shared, mask = self.members.all(), self.mask
+        if mask is None or self.members.shape[1] != (mask.shape[1] if is_shared else mask.numel()):
+            return torch.ones_like(self.members)
+        return (mask if is_shared else mask.flatten()).to(self.members).expand_as(self.members)
+
     def jacobian(self):
         """Add up the outer products, `[F, entries]`."""
         a = self.a.expand(len(self.s), -1, -1, -1)
@@ -205,10 +213,10 @@ class Sides:
         B = torch.einsum("frgi,frgj->ij", s, torch.tensordot(middle, s, 1)) / s.shape[2]
         if approx == "reduce":
             assert self.members.any(0).all(), "Too few rows reach the predictions to tell their samples. Let more do."
-            served = self.members[self.members.any(1)]
+            served = (self.members * self.kept)[self.members.any(1)]
             a, copies = torch.tensordot(served / served.sum(1, keepdim=True), self.a, 1), torch.ones(len(served))
         else:
-            a, copies = self.a, self.members.sum(0).clamp(min=1)
+            a, copies = self.a, (self.members * self.kept).sum(0).clamp(min=1) * self.kept.amax(0)
         a = F.pad(a, (0, int(with_bias)), value=1)
         divisor = len(self.owns) if approx == "backpack" else copies.sum().clamp(min=1)
         A = (copies[:, None, None] * a).flatten(0, 1).T @ a.flatten(0, 1) / a.shape[1] / divisor

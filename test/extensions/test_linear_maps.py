@@ -183,5 +183,5 @@ def test_refusals():
     for options, phrase in ((0,), "dim"), ((4, 0.5), "seed"):
         with pytest.raises(ValueError, match=phrase):
             ProjectedGrad(*options)
-    with pytest.raises(UnsupportedError, match="Accumulate Jacobian"):
+    with pytest.raises(UnsupportedError, match="Accumulate BatchGrad, Jacobian"):
         accumulate(model, nn.CrossEntropyLoss(), [(x, y)], TangentKernel())

@@ -45,6 +45,13 @@ class Problem:
     def parameters(self):
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
+    def mask_of(self, name):
+        """Return the padding mask that holds for a parameter. Of a decoder, only what reads the encoder has one."""
+        is_decoding = name.startswith("decoder") and not name.endswith(
+            ("EncDecAttention.k.weight", "EncDecAttention.v.weight")
+        )
+        return self.inputs.get("attention_mask") if isinstance(self.inputs, dict) and not is_decoding else None
+
     def move(self, device, float32):
         def convert(tensor):
             return (tensor.float() if float32 and tensor.is_floating_point() else tensor).to(device)

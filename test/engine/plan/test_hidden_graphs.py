@@ -42,14 +42,15 @@ def test_reentrant_checkpointing_round_the_whole_model_is_refused():
 
 
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="This torch has no chunked head.")
-def test_a_chunked_head_is_refused_and_an_unchunked_one_is_right():
+def test_a_chunked_head_that_nothing_watches_is_refused_and_an_unchunked_one_is_right():
     def forward(self, x, y, **options):
         return F.linear_cross_entropy(self.trunk(x).tanh(), self.head.weight, y, **options)
 
     x, y = batch()
     model = extend(Net(forward, trunk=nn.Linear(x.shape[1], 6), head=nn.Linear(6, 7, bias=False)))
     chunks = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
-    assert_refused(model, model(x, y, options=chunks), BatchGrad(), "fused or chunked head")
+    loss = F.linear_cross_entropy(model.trunk(x), model.head.weight, y, options=chunks)
+    assert_refused(model, loss, BatchGrad(), "fused or chunked head", "curvext.linear_cross_entropy")
     with extract(BatchGrad()):
         model(x, y, reduction="sum").backward()
     for n, row in enumerate(model.head.weight.grad_batch):
