@@ -6,6 +6,7 @@ trust: each kind is checked as in a search, and at any surprise a search takes o
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from curvext._engine.base.torch import kinds
@@ -18,6 +19,7 @@ from curvext._engine.samples.owners import Owners, everything, merged
 from curvext._engine.samples.tape import Confidence
 
 _Kind = int  # Of the tensors that had one layout and one shape.
+Layouts = list[Owners | None]
 
 
 class Misfit(Exception):
@@ -51,7 +53,7 @@ class Template:
             key = op.kind, *op.options.values(), *op.shapes, ends, *inputs, op in search.rowwise, op.is_foreign and op
             steps.setdefault(key, _Step([], *ends)).ops.append(op)
         self._steps, self._predictions = list(steps.values()), predictions
-        self._search = search.ops, search.penalized, search.rowwise
+        self._search = search
         anchors = {edge.op for edge, each in search.evidence.anchors.items() if each.rank == Confidence.DEFINING}
 
         def is_aligned(op: Op, slot: int) -> bool:
@@ -68,21 +70,24 @@ class Template:
 
     def resized(self, layout: Layout, evidence: Evidence, guards: GuardRecorder) -> dict[Edge, Owners]:
         """Return the owners of each tensor. The operations have their new sizes."""
-        ops, *others = self._search
-        search = Search(guards.graph, ops, evidence, *others, by_values=layout.by_values)  # type: ignore[misc]
+        search = replace(self._search, graph=guards.graph, evidence=evidence, by_values=layout.by_values)
         anchors = {edge: each.owners for edge, each in evidence.anchors.items()}
         followed = follow(guards, self._path, anchors, evidence.plausible, evidence.n)
         found: dict[_Kind, Owners] = {}
         for edge in self._predictions:
             owners = everything(len(edge.shape)) if evidence.n == 1 else followed.get(edge)
             _require(owners and owners.is_whole and found.setdefault(self._kind[edge], owners) == owners)
-        guess, checked = dict(found), {}
-        while stale := [
-            i for i, step in enumerate(self._steps) if checked.get(i) != list(map(found.get, step.outputs))
-        ]:  # type: ignore[arg-type]
+        guess = dict(found)
+        checked: list[Layouts | None] = [None] * len(self._steps)
+
+        def outputs_of(step: _Step) -> Layouts:
+            return [None if kind is None else found.get(kind) for kind in step.outputs]
+
+        # A later reader may claim more of a tensor, and then what lies below is checked again.
+        while stale := [i for i, step in enumerate(self._steps) if checked[i] != outputs_of(step)]:
             for i in stale:
-                checked[i] = list(map(found.get, self._steps[i].outputs))  # type: ignore[arg-type]
-                self._check(self._steps[i], checked[i], found, search, layout, guards)
+                checked[i] = outputs = outputs_of(self._steps[i])
+                self._check(self._steps[i], outputs, found, search, layout, guards)
         _require(guess.items() <= found.items() and found.keys() == set(self._kind.values()))
         owners_of = dict(zip(self._kind, map(found.__getitem__, self._kind.values())))
         for edge, anchor in anchors.items():
@@ -92,7 +97,7 @@ class Template:
 
     @staticmethod
     def _check(
-        step: _Step, outputs: list, found: dict[_Kind, Owners], search: Search, layout: Layout, guards: GuardRecorder
+        step: _Step, outputs: Layouts, found: dict[_Kind, Owners], search: Search, layout: Layout, guards: GuardRecorder
     ) -> None:
         _require(not steps_through_samples(step.ops[0], outputs))
         for op in step.ops:
