@@ -13,7 +13,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from curvext import UnsupportedError, extend
+from curvext import UnsupportedError, extend, linear_cross_entropy
 from curvext.kronecker import ekfac
 from curvext.operators import GGN, EmpiricalFisher, Hessian
 from curvext.spectrum import top_eigenpairs, trace
@@ -315,6 +315,7 @@ def test_sums_and_multiples_are_operators():
         h * v
 
 
+@pytest.mark.no_default_device
 def test_a_matrix_that_does_not_fit_is_refused():
     operator = GGN(nn.Linear(2000, 2000), F.mse_loss, [(torch.ones(1, 2000),) * 2])
     with pytest.raises(UnsupportedError, match="4,002,000 × 4,002,000 matrix would take"):
@@ -334,9 +335,29 @@ def test_a_complex_output_counts_as_two_predictions(kind):
     assert_close(kind(wave, loss_fn, cut(x, y)).to_dense(), expected)
 
 
-def test_complex_parameters_are_refused():
-    with pytest.raises(UnsupportedError, match="complex.*view_as_complex"):
-        Hessian(nn.Linear(3, 2, dtype=torch.complex64), F.mse_loss, [(torch.ones(1, 3), torch.ones(1, 2))])
+@every_operator
+def test_a_complex_parameter_counts_as_its_two_parts(kind):
+    _, loss_fn, x, y = problem()
+    weight = torch.randn(3, 3, dtype=torch.complex128)
+    wave = Net(lambda self, x: ((x + 1j) @ self.w).sin().abs(), w=nn.Parameter(weight))
+    real = Net(
+        lambda self, x: ((x + 1j) @ torch.view_as_complex(self.w)).sin().abs(),
+        w=nn.Parameter(torch.view_as_real(weight)),
+    )
+    operator, matrix = kind(wave, loss_fn, cut(x, y)), dense(kind, real, loss_fn, x, y)
+    assert_close(operator.to_dense(), matrix)
+    assert_close(torch.view_as_real((operator @ [weight])[0]).flatten(), matrix @ real.w.flatten())
+
+
+@every_operator
+def test_a_head_without_logits(kind):
+    model, _, x, y = problem()
+    net = Net(lambda self, x: self.f[:2](x), f=model)
+
+    def loss_fn(hidden, y):
+        return linear_cross_entropy(hidden, model[2].weight, y, linear_bias=model[2].bias)
+
+    assert_close(kind(net, loss_fn, cut(x, y)).to_dense(), dense(kind, model, F.cross_entropy, x, y))
 
 
 @pytest.mark.no_default_device

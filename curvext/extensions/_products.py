@@ -86,9 +86,9 @@ def _guarded(multiply: BlockProduct, graph: ModelGraph, savefield: str) -> Block
     return guarded
 
 
-def _by_block(graph: ModelGraph, make_product: Callable[[], Product]) -> BlockProduct:
+def _by_block(graph: ModelGraph, make_product: Callable[[], Product], name: str) -> BlockProduct:
     """The product is made when it is first used."""
-    product = cache(lambda: batched(graph, make_product()))
+    product = cache(lambda: batched(graph, make_product(), name))
     return lambda index, vectors: product()([vectors], slice(index, index + 1))[0]
 
 
@@ -97,7 +97,7 @@ def _sandwich(objective: Objective, diagonals: dict[Edge, Tensor]) -> BlockProdu
     graph, cut = objective.graph, objective.cut
     require_predictions(graph, cut)
     hessian = Curvature(graph, cut.steps, objective.seeds, cut.predictions)
-    return _by_block(graph, partial(ggn_product, graph, hessian, graph.parameters, diagonals))
+    return _by_block(graph, partial(ggn_product, graph, hessian, graph.parameters, diagonals), "GGNMP")
 
 
 def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ class HMP(_Product):
                 gradient = {graph.for_autograd(edge): column[0] for edge, column in objective.gradient().items()}
             return hessian_product(graph, list(gradient), list(gradient.values()), graph.parameters)
 
-        return _by_block(graph, make_product)
+        return _by_block(graph, make_product, "HMP")
 
 
 class PCHMP(_Product):

@@ -24,7 +24,7 @@ from curvext._engine.plan.cut import Cut
 from curvext._engine.plan.explanation import warn_of_assumptions
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.reuse import make_plan
-from curvext.operators._operator import SymmetricOperator
+from curvext.operators._operator import SymmetricOperator, as_real
 
 
 class _OverData(SymmetricOperator):
@@ -90,7 +90,7 @@ class _OverData(SymmetricOperator):
         graph = ModelGraph([loss], self._trainable)
         audit(graph)
         products.require_second_derivatives(graph, self._trainable)
-        return products.batched(graph, self._product(graph, loss))
+        return products.batched(graph, self._product(graph, loss), type(self).__name__)
 
     def _multiply(self, rows: Tensor) -> Tensor:
         if _fingerprint(self._model) != self._fingerprint:
@@ -106,7 +106,7 @@ class _OverData(SymmetricOperator):
         def add(images: list[Tensor], weight: float) -> None:
             share = (weight / self._totals.divisor) ** self._degree_in_loss
             for part, image in zip(sums, images):
-                part.add_(image.detach().reshape(part.shape).to(self.device), alpha=share)
+                part.add_(as_real(image.detach()).reshape(part.shape).to(self.device), alpha=share)
 
         if self._keeps_graph:
             with scratch_buffers(self._model):  # Checkpointed layers run again in each product.
@@ -190,11 +190,6 @@ def _select(model: nn.Module, params: Iterable[Tensor] | None) -> list[Tensor]:
         raise ValueError(f"`params[{strangers[0]}]` is no parameter of the model. Pick from `model.parameters()`.")
     if len(set(map(id, selected))) < len(selected):
         raise ValueError("`params` holds a parameter twice. List each once, also if it is tied.")
-    if any(param.is_complex() for param in selected):
-        raise UnsupportedError(
-            "An operator is real, but a parameter is complex. Leave it out of `params`, or store it as a real tensor "
-            "and use torch.view_as_complex in the forward pass."
-        )
     return selected
 
 

@@ -27,6 +27,8 @@ _ENTRIES_IN_A_PASS = 2**25  # Of the columns that `to_dense` multiplies at once.
 class SymmetricOperator(ABC):
     """A symmetric `[D, D]` matrix over the parameters, each flattened row-major, in the order of `params`.
 
+    A complex entry counts as two, its real and its imaginary part.
+
     For operators over the same parameters and a number c, `a + b`, `a - b`, `-a`, `c * a` and `a / c` are operators.
     """
 
@@ -34,7 +36,7 @@ class SymmetricOperator(ABC):
 
     def __init__(self, model: nn.Module, params: list[Tensor], epsilon: float, group: Group) -> None:
         self._model, self._params, self._epsilon, self._group = model, params, epsilon, group
-        self._sizes = [param.numel() for param in params]
+        self._sizes = [as_real(param).numel() for param in params]
 
     @abstractmethod
     def _multiply(self, rows: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ class SymmetricOperator(ABC):
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of flat products: the widest among `params`."""
-        return max((param.dtype for param in self._params), key=lambda dtype: dtype.itemsize)
+        return max((param.dtype.to_real() for param in self._params), key=lambda dtype: dtype.itemsize)
 
     @property
     def device(self) -> torch.device:
@@ -204,9 +206,14 @@ class SymmetricOperator(ABC):
                 f"Expected a tensor or a list of them, got {type(vectors).__name__}. NumPy needs to_scipy()."
             )
         expected, found = ([list(part.shape) for part in parts] for parts in (self._params, vectors))
+        if any(part.is_complex() and not param.is_complex() for part, param in zip(vectors, self._params)):
+            raise TypeError("The operator is real. Multiply the real and the imaginary part separately.")
         if found != expected:
             raise ValueError(f"Expected one tensor for each parameter, of shapes {expected}, got {found}.")
-        return self._rows(torch.cat([part.flatten().to(self.device) for part in vectors]))
+        parts = (
+            as_real(part.to(param.dtype) if param.is_complex() else part) for part, param in zip(vectors, self._params)
+        )
+        return self._rows(torch.cat([part.flatten().to(self.device) for part in parts]))
 
     def _finite_rows(self, name: str, vectors: Vectors) -> Tensor:
         rows = self._rows(vectors).to(self.device, self._working_dtype)
@@ -221,10 +228,11 @@ class SymmetricOperator(ABC):
 
     def _stacks(self, rows: Tensor) -> list[Tensor]:
         """Cut `[K, D]` into `[K, *p]` for each parameter, in its dtype and on its device."""
-        parts = rows.split(self._sizes, 1)
-        return [
-            part.reshape(len(rows), *param.shape).to(param).contiguous() for part, param in zip(parts, self._params)
-        ]
+        stacks = []
+        for part, param in zip(rows.split(self._sizes, 1), self._params):
+            stack = part.reshape(len(rows), *as_real(param).shape).to(as_real(param)).contiguous()
+            stacks.append(torch.complex(*stack.unbind(-1)) if param.is_complex() else stack)
+        return stacks
 
 
 class _Combination(SymmetricOperator):
@@ -246,6 +254,10 @@ class _Combination(SymmetricOperator):
         for factor, operator in self._terms:
             total.add_(operator._multiply(rows), alpha=factor)
         return total
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _number(value: Any) -> float:

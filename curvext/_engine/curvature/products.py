@@ -92,7 +92,7 @@ def fisher_product(objective: Objective, parameters: Sequence[Tensor]) -> Produc
     with torch.no_grad():
         gradient = objective.gradient() if plan.n else {}
     ids = {edge: plan.layout.owners[edge].tensor(g.device) + 1 for edge, g in gradient.items()}  # Nobody is 0.
-    dtype = torch.promote_types(parameters[0].dtype, torch.float32)
+    dtype = torch.promote_types(parameters[0].dtype.to_real(), torch.float32)
 
     def in_the_middle(tangents: Columns) -> Columns:
         dots = torch.zeros(plan.n + 1, dtype=dtype, device=objective.graph.roots[0].op.device)
@@ -112,18 +112,22 @@ def _sandwich(jacobian: Jacobian, in_the_middle: Callable[[Columns], Columns]) -
     return multiply
 
 
-def batched(graph: Graph, product: Product) -> Product:
-    """Return the product for stacks `[V, *p]`, which takes as many columns at once as its tensors leave room for."""
+def batched(graph: Graph, product: Product, name: str) -> Product:
+    """Return the product for stacks `[V, *p]`, which takes as many columns at once as its tensors leave room for.
+
+    Whether vmap gets it right is tried once for each `name`, block and structure of the graph.
+    """
     # Under vmap a checkpoint cannot recompute, and foreign code may do anything.
     vectorize = not any(op.is_foreign or graph[op].checkpointed for op in graph.ops)
     sizes = [prod(op.shape) for op in graph.ops if op.kind != kinds.LEAF and op.kind not in kinds.REORDER]
     most = chunk_size(graph.roots[0].op.device) // max(*sizes, sum(sizes) // _CHUNKS_IN_MEMORY, 1)
-    key = product.__qualname__, frozenset((op.kind, op.device, *op.dtypes) for op in graph.ops)  # type: ignore[attr-defined]
+    structure = hash(tuple((op.kind, op.device, op.dtypes[0], *op.live_slots) for op in graph.ops))
 
     def multiply(vectors: Sequence[Tensor], which: slice = _ALL) -> list[Tensor]:
         def one(column: dict[int, Tensor]) -> dict[int, Tensor]:
             return dict(enumerate(product(list(column.values()), which)))
 
+        key = name, which.start, structure
         pieces = [
             map_columns(one, {index: stack[span] for index, stack in enumerate(vectors)}, vectorize, key).values()
             for span in spans(len(vectors[0]), most)

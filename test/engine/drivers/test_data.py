@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
-from curvext import UnsupportedError
+from curvext import UnsupportedError, linear_cross_entropy
 from curvext._engine.drivers.datasets.passes import Data
 from test.devices import require_float64
 from test.engine.drivers.problems import cut
@@ -227,6 +227,7 @@ def calls_of(model):
         (lambda out, y: F.cross_entropy(out[:, :3].float(), y.clone()).double(), some_ignored),
         (lambda out, y: F.mse_loss(out.flatten(), y.flatten(), reduction="sum"), soft),
         (lambda out, y: each(out, y).mean(), some_ignored),
+        (lambda out, y: linear_cross_entropy(out, CLASS_WEIGHTS.diag(), y), some_ignored),
     ],
 )
 def test_a_loss_that_ends_in_one_kernel_costs_one_call_of_the_model_for_each_batch(model, x, loss_fn, make_targets):

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge
 from curvext._engine.base.torch import kinds, losses
 from curvext._engine.base.torch.losses import kind_of
 from curvext._engine.base.torch.nodes import Node, output_shape, outputs_of, saved, start_of, walk
+from curvext._engine.graph.head import Saved
 
 _TRANSPARENT = kinds.RESHAPE | losses.SUMS | losses.NEGATIONS | {kinds.CAST}
 # How predictions are prepared for a loss kernel.
@@ -55,6 +56,8 @@ def is_one_kernel(loss: Tensor) -> bool:
     term, edge = found[0]
     if term.builtin:
         return not any(divisor.explicit for divisor in term.divisors)
+    if kind_of(edge.node) == kinds.HEAD_LOSS:
+        return len(term.divisors) < 2 and not any(divisor.explicit for divisor in term.divisors)
     return kind_of(edge.node) in losses.KERNELS and term.divisors in ((), (Divisor(_numel(edge), explicit=False),))
 
 
@@ -72,7 +75,10 @@ def scores_samples_apart(loss: Tensor, outputs: Iterable[Tensor], given: Iterabl
     # Labels are often shifted or masked. Real numbers that the loss computed might be normalized over the batch.
     storages = {_storage(tensor) for tensor in given if tensor.layout == torch.strided}
     numbers = [tensor for tensor in losses.targets_and_weights(kernel.node) if tensor.is_floating_point()]
-    return set(map(_unprepared, _operands(kernel.node))) <= returned and set(map(_storage, numbers)) <= storages
+    predictions = _operands(kernel.node)
+    if kind_of(kernel.node) == kinds.HEAD_LOSS:
+        predictions = _operands(predictions[0].node)[:1]  # The head's input.
+    return set(map(_unprepared, predictions)) <= returned and set(map(_storage, numbers)) <= storages
 
 
 def term_sizes(loss: Tensor) -> list[int]:
@@ -106,10 +112,20 @@ def _split(loss: Tensor) -> Iterator[tuple[Term, GradientEdge]]:
             pending += [(operand, divisors) for operand in operands]
         elif (divisor := _divisor(edge)) is not None:
             pending.append((operands[0], (*divisors, divisor)))
+        elif kind == kinds.HEAD_LOSS:
+            yield _head_term(edge.node, divisors), edge
         else:
             if (count := losses.mean_count(edge.node)) is not None:
                 divisors = (*divisors, Divisor(count, explicit=False))
             yield Term(divisors, builtin=losses.reduces(edge.node)), edge
+
+
+def _head_term(node: Node, divisors: tuple[Divisor, ...]) -> Term:
+    """`linear_cross_entropy` writes its mean as a division by the rows that count."""
+    count = float(Saved(*node.saved_tensors[:7]).counts.sum())
+    if divisors[-1:] == (Divisor(count, explicit=True),):
+        divisors = (*divisors[:-1], Divisor(count, explicit=False))
+    return Term(divisors, builtin=False)
 
 
 def _divisor(edge: GradientEdge) -> Divisor | None:
