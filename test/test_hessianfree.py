@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 from torch.autograd.functional import hessian, jacobian
 from torch.func import functional_call
 from torch.nn import functional as F
@@ -17,6 +16,7 @@ from curvext.hessianfree.ggnvp import ggn_vector_product, ggn_vector_product_fro
 from curvext.hessianfree.hvp import hessian_vector_product
 from curvext.hessianfree.lop import L_op, transposed_jacobian_vector_product
 from curvext.hessianfree.rop import R_op, jacobian_vector_product
+from test.problems.functional import NumpySine
 
 
 def flat(tensors):
@@ -163,18 +163,6 @@ def test_products_inside_extract_leave_its_results_alone():
     assert_close(products, ((2 * v[0] @ x.T @ x,),) * 2)
 
 
-class OnceSine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx, cotangent):
-        return cotangent * ctx.saved_tensors[0].cos()
-
-
 @pytest.mark.parametrize(
     "product",
     [
@@ -192,9 +180,9 @@ def test_a_function_without_second_derivative_is_refused_where_it_is_in_the_way(
         y = sine(first) * second.exp() + first
         return product(y.square().sum(), y, (first, second)[by], torch.tensor([3.0, -1.0]))
 
-    with pytest.raises(UnsupportedError, match="no second derivative for OnceSine"):
-        run(OnceSine.apply, by=0)
-    assert_close(run(OnceSine.apply, by=1), run(torch.sin, by=1))
+    with pytest.raises(UnsupportedError, match="no second derivative for NumpySine"):
+        run(NumpySine.apply, by=0)
+    assert_close(run(NumpySine.apply, by=1), run(torch.sin, by=1))
 
 
 def test_hessian_product_through_weight_norm():
