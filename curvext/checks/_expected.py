@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from curvext import extensions as ext
 from curvext._engine.base.arguments import picked
-from curvext._engine.base.torch.tensors import as_real
+from curvext._engine.base.torch.tensors import as_real, tree_leaves
 from curvext._engine.curvature.sources import ExactRoot, OneHotColumns
 from curvext._engine.forms.reductions.custom import Block, called, joined
 from curvext.checks._reference import Reference

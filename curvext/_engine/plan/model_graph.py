@@ -129,13 +129,21 @@ class ModelGraph(Graph):
             return "call", places[content.call], content.output, entered
 
         calls = [
-            (call.batch_dim, call.is_stated, call.container, self.numbers.get(call.source), self.is_whole(call))
+            (call.batch_dim, call.is_stated, call.container, self.source_of(call), self.is_whole(call))
             for call in self.calls
         ]
         shapes = tuple(trace.shape for call in self.calls if call.n == 1 for trace in call.inputs)
         notes = [(number, outline(content)) for number, content in self.notes]
         parts = self.structure, self.starts, notes, calls, self._indices.values(), [len(self.parameters)]
         return tuple(map(tuple, parts)), [*self.sizes, *(call.n for call in self.calls), (shapes,)]
+
+    def source_of(self, call: Call) -> int | None:
+        """Return the number of the node that made a call's first input, if it is in the graph."""
+        return None if call.source is None else self._by_sequence.get(call.source)
+
+    @cached_property
+    def _by_sequence(self) -> dict[int, int]:
+        return {sequence_number(node): number for number, node in enumerate(self.nodes)}
 
     def is_whole(self, call: Call) -> bool:
         """Tell whether what was called is a model, not a part of one. The items of a mere container count as models."""

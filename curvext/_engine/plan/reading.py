@@ -188,7 +188,7 @@ def _leading_calls(graph: ModelGraph, entries: dict[Op, list[tuple[int, Entry]]]
     for op, noted in entries.items():
         if any(entry.call.is_stated and entry.trace.rank == Confidence.DEFINING for _, entry in noted):
             overridden |= {call for call in calls_below[op] if not call.is_stated}
-    sources = {call: graph.numbers.get(call.source) for call in graph.calls}
+    sources = {call: graph.source_of(call) for call in graph.calls}
     fed = {
         call for call, n in sources.items() if n is not None and calls_below[graph.description.by_number[n]] - {call}
     }

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from curvext import (
     disable,
@@ -268,3 +269,17 @@ def test_an_extended_model_can_be_traced():
     model, x = extend(mlp()), batch()[0]
     assert_close(torch.jit.trace(model, x)(x + 1), model(x + 1))
     assert_works(model)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_call_that_returns_its_input_as_it_is_leaves_nothing_behind(checkpoints):
+    def step():
+        h = model[0](torch.randn(6, 4)).sin()
+        with extract(BatchGrad()):
+            (checkpoint(part, h, use_reentrant=False) if checkpoints else part(h)).sum().backward(retain_graph=True)
+        gc.collect()
+        return sum(type(item).__name__ == "Call" for item in gc.get_objects())
+
+    model, part = extend(nn.Sequential(nn.Linear(4, 4))), extend(nn.Sequential(Apply(torch.Tensor.contiguous), mlp()))
+    counts = [step() for _ in range(4)]
+    assert counts[2] == counts[3]

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from curvext._engine.base.arguments import chosen_samples
 from curvext._engine.base.placement import Scattered
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
+from curvext._engine.base.torch.tensors import tree_map, tree_map_only
 from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.reductions.custom import called
 from curvext._engine.run.quantity import Quantity

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from curvext._engine.base.errors import InputError
+from curvext._engine.base.torch.nodes import sequence_number
 from curvext._engine.samples.owners import Owners, along
 from curvext._engine.samples.record.tracker import Tracker
 from curvext._engine.samples.tape import Confidence, Input
@@ -99,7 +100,8 @@ def seed_arguments(tracker: Tracker, module: nn.Module, args: tuple, kwargs: dic
     call.matrices.append({k: v for k, v in named if isinstance(v, Tensor) and v.ndim == 2 and not v.requires_grad})
     if not call.is_stated and holders:
         first = _data_of(holders[0])
-        call.n, call.source = _length(holders[0], batch_dim), first.grad_fn
+        call.n = _length(holders[0], batch_dim)
+        call.source = None if first.grad_fn is None else sequence_number(first.grad_fn)
         call.batch_dim = batch_dim if call.n is None else batch_dim % first.ndim
         call.container = next((type(v).__name__ for _, v in named if _lists_like_tensors(v, first)), "")
     for position, holder in enumerate(holders):

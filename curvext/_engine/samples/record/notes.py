@@ -27,7 +27,7 @@ class Call:
         number: It grows from call to call.
         n: None if the input has no such axis.
         counts_rows: Whether the samples are the rows of a tensor, so that other inputs of length N may hold them.
-        source: The node that made the first input, if any did.
+        source: The sequence number of the node that made the first input, if any did. That node may get a note too.
         container: "list" or "tuple", if the first input is one of several like tensors in such a thing.
         matrices: The arguments that could be `[N, T]` masks or positions, by position or name, for each root.
         masks: The padding masks that any module was told.
@@ -43,7 +43,7 @@ class Call:
     counts_rows: bool = True
     inputs: list[Input] = field(default_factory=list)
     roots: list[weakref.ref[nn.Module]] = field(default_factory=list)
-    source: Node | None = None
+    source: int | None = None
     container: str = ""
     matrices: list[dict[int | str, Tensor]] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)
