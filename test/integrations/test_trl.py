@@ -206,7 +206,7 @@ def test_all_items_of_a_person_are_one_sample():
 @pytest.mark.parametrize(("kind", "items"), [(PrivateSFTTrainer, TEXTS), (PrivateDPOTrainer, PAIRS)])
 def test_logs_and_checkpoints_hold_no_statistic_of_the_training_data(kind, items, tmp_path):
     config = {"per_device_train_batch_size": 2, "max_steps": 3, "save_strategy": "steps", "save_steps": 3}
-    options = {"max_norm": 1.0, "noise_multiplier": 1.0, "peft_config": lora()}
+    options = {"max_norm": 1.0, "noise_multiplier": 1.0, "accountant": "rdp", "peft_config": lora()}
     trainer = trainer_for(kind, network(), items, config, **options)
     trainer.train()
 

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from curvext._engine.base.torch.sharding import is_sharded
 from curvext.integrations.transformers import PrivateTrainer
 from curvext.privacy import poisson_loader
 from curvext.privacy._shards import stored_parameters
+from test.integrations import test_trl
 from test.privacy.support import MAX_NORM, clipped, clipped_by_loop, private, seeded
 from test.privacy.test_loader import assert_independent_coins, inclusions
 from test.privacy.test_noise import assert_uncorrelated
@@ -190,6 +191,20 @@ def shards_in_the_trainer(make, **options):
         assert_close(whole_weights(model), expected)
 
 
+def shards_in_trl(private_kind, items, config):
+    """The ranks get two items and one. TRL's statistics would have them wait for each other."""
+    model, options = test_trl.network(), {"peft_config": test_trl.lora()}
+    with common_folder() as folder, chdir(folder), patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True):
+        gradients = test_trl.gradients_alone(private_kind.__bases__[1], model, items[:3], config, **options)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        kind, config = type("Sharded", (private_kind, Sharding), {}), config | {"fsdp": True}
+        trainer = test_trl.trainer_for(kind, model, items[:3], config, max_norm=MAX_NORM, noise_multiplier=0, **options)
+        expected = weights(trainer.model) - clipped(gradients) / 3
+        trainer.train()
+        assert is_sharded(trainer.model)
+        assert_close(whole_weights(trainer.model), expected)
+
+
 def resumes_when_sharded(kind):
     start, data, found = gpt2(), texts(), []
     arguments = {"fsdp": True, "fsdp_config": {"state_dict_type": kind}, "save_strategy": "steps", "save_steps": 1}
@@ -240,6 +255,8 @@ CASES = {
     "PrivateTrainer, FSDP, labels needed": partial(shards_in_the_trainer, lambda: NeedsLabels(llama().config)),
     "PrivateTrainer, FSDP, each alone": partial(shards_in_the_trainer, rotary_switch),
     "PrivateTrainer, FSDP, packed people": partial(shards_in_the_trainer, llama, packing=True, user_column="id"),
+    "PrivateSFTTrainer, FSDP": partial(shards_in_trl, test_trl.PrivateSFTTrainer, test_trl.TEXTS, {"packing": True}),
+    "PrivateDPOTrainer, FSDP": partial(shards_in_trl, test_trl.PrivateDPOTrainer, test_trl.PAIRS, {}),
     **{
         f"PrivateTrainer, {kind}": partial(resumes_when_sharded, kind)
         for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
