@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.torch.tensors import tree_map_only
-from curvext._engine.curvature.hessian import Curvature
-from curvext._engine.curvature.jacobian import Jacobian, pull_back
+from curvext._engine.curvature.hessian import LocalHessian
+from curvext._engine.curvature.jacobian import JacobianProducts, pull_back
 from curvext._engine.curvature.objective import seed_columns
 from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
 from curvext._engine.graph.second_order import (
@@ -97,7 +97,7 @@ class Alone:
         require_twice_differentiable(graph, (op for op in graph.ops if op.reach))
         cut = Cut(graph)
         jacobian, seeds = (
-            Jacobian(graph, cut.predictions, self._parameters),
+            JacobianProducts(graph, cut.predictions, self._parameters),
             seed_columns(graph.roots, [torch.ones_like(loss)]),
         )
         if of_hessian:
@@ -106,7 +106,7 @@ class Alone:
             outputs = [graph.for_autograd(edge) for edge in gradient]
             slopes = differentiable_gradients(graph, outputs, self._parameters, [g[0] for g in gradient.values()])
         else:
-            hessian = Curvature(graph, cut.steps, seeds, cut.predictions)
+            hessian = LocalHessian(graph, cut.steps, seeds, cut.predictions)
 
         def entry(index: int, unit: Tensor) -> float:
             if of_hessian:
@@ -123,14 +123,14 @@ class Alone:
     def _by_differences(self, sample: Batch, units: Sequence[Tensor], of_hessian: bool) -> Tensor:
         """Along a unit u, the Hessian is the change in uᵀJᵀg, and the Gauss-Newton matrix that with J held still."""
 
-        def at(index: int, move: Tensor) -> tuple[Jacobian, dict]:
+        def at(index: int, move: Tensor) -> tuple[JacobianProducts, dict]:
             with _moved(self._parameters[index], move):
                 graph, loss = self._graph(sample)
                 cut, seeds = Cut(graph), seed_columns(graph.roots, [torch.ones_like(loss)])
                 with torch.no_grad():
                     found = sweep(graph, cut.steps, seeds)
                 gradient = {edge: found.get(edge, edge.zeros(1)) for edge in cut.predictions}
-                jacobian = Jacobian(graph, cut.predictions, self._parameters)
+                jacobian = JacobianProducts(graph, cut.predictions, self._parameters)
                 return jacobian, (
                     {0: jacobian.transposed_times(gradient, slice(index, index + 1))[0]}
                     if of_hessian and move.any()

@@ -12,8 +12,8 @@ from curvext._engine.base.arguments import picked
 from curvext._engine.base.torch.tensors import as_real, tree_leaves
 from curvext._engine.curvature.sources import ExactRoot, OneHotColumns
 from curvext._engine.forms.reductions.custom import Block, called, joined
+from curvext._engine.run.extension import Extension
 from curvext.checks._reference import Reference
-from curvext.extensions._base import Extension
 
 Comparison = tuple[Tensor, Tensor] | None  # An approximation has none.
 

@@ -25,7 +25,7 @@ class Coordinate(NamedTuple):
     position: int
 
 
-class _Run(NamedTuple):
+class _Evaluation(NamedTuple):
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     sandbox: Sandbox
@@ -80,7 +80,7 @@ class CheckedFunction:
         return {name: torch.stack([gradient[name] for gradient in gradients]) for name in self.inputs}
 
     @contextmanager
-    def _run(self, entry: Coordinate | None = None, move: float = 0.0) -> Iterator[_Run]:
+    def _run(self, entry: Coordinate | None = None, move: float = 0.0) -> Iterator[_Evaluation]:
         # Gradients stay on even for a plain value, since fn may itself take a derivative.
         with torch.enable_grad(), unintercepted(), disable():
             leaves = {
@@ -94,7 +94,7 @@ class CheckedFunction:
             sandbox = Sandbox({tensor: leaf.requires_grad_().clone() for tensor, leaf in leaves.items()}, self._widen)
             with sandbox.call(self._fn, self._args) as result:
                 outputs = _select("output", _output_choices(result), self._output_selector)
-                yield _Run({name: leaves[tensor] for name, tensor in self.inputs.items()}, outputs, sandbox)
+                yield _Evaluation({name: leaves[tensor] for name, tensor in self.inputs.items()}, outputs, sandbox)
 
     def _runs(self) -> bool:
         try:

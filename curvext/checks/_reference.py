@@ -6,8 +6,8 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from curvext._engine.curvature.hessian import Curvature
-from curvext._engine.curvature.jacobian import Jacobian, pull_back
+from curvext._engine.curvature.hessian import LocalHessian
+from curvext._engine.curvature.jacobian import JacobianProducts, pull_back
 from curvext._engine.curvature.objective import Objective
 from curvext._engine.curvature.sources import GRADIENT, ExactRoot, Source
 from curvext._engine.curvature.sqrt import Columns
@@ -25,7 +25,7 @@ class Reference:
     def __init__(self, objective: Objective, alone: Alone | None) -> None:
         self.objective, self.plan, self.graph, self.alone = objective, objective.plan, objective.graph, alone
         self.parameters, self.names = self.graph.parameters, self.graph.names
-        self._jacobian = Jacobian(self.graph, self.plan.cut.predictions, self.parameters)
+        self._jacobian = JacobianProducts(self.graph, self.plan.cut.predictions, self.parameters)
         with torch.no_grad():
             self._gradient = objective.gradient()
         self._ids = {edge: self.plan.layout.owners[edge].tensor(edge.op.device) for edge in self.plan.cut.predictions}
@@ -126,7 +126,7 @@ class Reference:
 
     @cached_property
     def _exact_ggn(self) -> list[Tensor]:
-        hessian = Curvature(self.graph, self.plan.cut.steps, self.objective.seeds, self.plan.cut.predictions)
+        hessian = LocalHessian(self.graph, self.plan.cut.steps, self.objective.seeds, self.plan.cut.predictions)
         return [torch.cat([self._dots(t, hessian @ t) for t in each]).T for each in self._tangents]
 
     def _dots(self, left: Columns, right: Columns) -> Tensor:

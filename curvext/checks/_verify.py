@@ -19,10 +19,10 @@ from curvext._engine.hooks import extended
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.reuse import make_plan
 from curvext._engine.run.context import extract, require_extensions
+from curvext._engine.run.extension import Extension
 from curvext.checks._alone import Alone, NotAlone
 from curvext.checks._expected import comparison
 from curvext.checks._reference import Reference
-from curvext.extensions._base import Extension
 
 
 class _Row(NamedTuple):

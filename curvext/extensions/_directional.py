@@ -13,9 +13,8 @@ from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.matmul import matmul
 from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
 from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 
 _SAMPLES = 64  # That share one reading of the directions.
 

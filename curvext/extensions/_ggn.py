@@ -9,9 +9,8 @@ from curvext._engine.base.arguments import positive_integer, sample_indices
 from curvext._engine.forms.kernels.squares import squares
 from curvext._engine.forms.reductions.custom import Block
 from curvext._engine.forms.reductions.statistics import SampleSquares
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions._gradients import InnerProducts, SumOfSquares, Values
 
 

@@ -14,9 +14,8 @@ from curvext._engine.forms.kernels.squares import squared_lengths, squares
 from curvext._engine.forms.reductions.custom import Block
 from curvext._engine.forms.reductions.kernel import Kernel
 from curvext._engine.forms.reductions.statistics import Dots, Norms, Squares, Stack
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 
 
 class Values(Extension):

@@ -12,16 +12,21 @@ from curvext._engine.base.ranks import Group
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.curvature.chain import Link, find_chain
 from curvext._engine.curvature.kfra import Descent
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
 from curvext._engine.forms.factored import Factored
 from curvext._engine.forms.kernels.memory import Scratch
 from curvext._engine.forms.kernels.moment import Moment
-from curvext._engine.forms.reductions.factors import Factors, Setting
-from curvext._engine.forms.reductions.input_factor import InputFactor, Recipe, SharedMoments, add_sums, position_sums
+from curvext._engine.forms.reductions.factors import Factors, FactorSetting
+from curvext._engine.forms.reductions.input_factor import (
+    FactorOptions,
+    InputFactor,
+    SharedMoments,
+    add_sums,
+    position_sums,
+)
 from curvext._engine.graph.ops import Edge
 from curvext._engine.graph.sweep import add_into
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
+from curvext._engine.run.merging import Merger, Parameters
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 from curvext.extensions._kronecker import KroneckerFactors, shared_moments
 
@@ -102,7 +107,7 @@ class HBP(KroneckerFactors):
         source = self._source(run)
         moments = _SquaredMeans(exposed=False) if self._squares_mean else run.shared(shared_moments)
         if not self._averages:
-            return run.need(source, Factors, Setting(Recipe(), moments, run.plan.indirect))
+            return run.need(source, Factors, FactorSetting(FactorOptions(), moments, run.plan.indirect))
         links = find_chain(run.graph, run.plan)
         descent = Descent(run.objective, links, moments, run.state)
         run.before_pass(partial(descent.descend, source, self._residuals(run, links)))
@@ -136,7 +141,7 @@ class _SquaredMeans(SharedMoments):
     """Gives āāᵀ for A, with ā the mean input over samples and positions."""
 
     def factor(
-        self, index: int, parts: Sequence[Factored], recipe: Recipe, scratch: Scratch, with_bias: bool = False
+        self, index: int, parts: Sequence[Factored], recipe: FactorOptions, scratch: Scratch, with_bias: bool = False
     ) -> InputFactor:
         sides, count = [part.sides()[1] for part in parts], max(sum(int(part.counts.sum()) for part in parts), 1)
         moment = Moment(sides[0].width, sides[0].always_diagonal or sides[0].width > recipe.max_dim)

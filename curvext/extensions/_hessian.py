@@ -7,9 +7,8 @@ from curvext._engine.curvature.sources import ExactRoot
 from curvext._engine.forms.kernels.memory import clone
 from curvext._engine.forms.reductions.statistics import SampleSquares, Squares
 from curvext._engine.graph.second_order import require_twice_differentiable
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions._ggn import SampleDiagonals
 
 

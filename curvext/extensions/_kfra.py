@@ -4,9 +4,8 @@ from functools import partial
 
 from curvext._engine.curvature.chain import find_chain
 from curvext._engine.curvature.kfra import Descent
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions._kronecker import shared_moments
 
 

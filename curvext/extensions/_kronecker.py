@@ -1,24 +1,22 @@
 """Kronecker factors of each parameter's block of the Gauss-Newton matrix or the empirical Fisher."""
 
-from collections.abc import Iterator
 from typing import Literal, get_args
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.errors import InputError
 from curvext._engine.base.parameter_set import NONE, ParameterSet
+from curvext._engine.base.parameters import biases_of
 from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.modules import parameter_table
 from curvext._engine.curvature.sources import Source
-from curvext._engine.drivers.datasets.factors import FactorSum
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.forms.reductions.factors import Factors, Setting
-from curvext._engine.forms.reductions.input_factor import MAX_DIM, Recipe, SharedMoments
+from curvext._engine.forms.reductions.factors import Factors, FactorSetting
+from curvext._engine.forms.reductions.input_factor import MAX_DIM, FactorOptions, SharedMoments
 from curvext._engine.plan.padding import Padding
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.factor_sums import FactorSum
+from curvext._engine.run.merging import Merger, Parameters
+from curvext._engine.run.run import Reader, Run
 
 Approximation = Literal["expand", "reduce", "backpack"]
 
@@ -47,15 +45,6 @@ def _padding_by(mask: Tensor | str, run: Run) -> Padding:
             'batches, pass the name of the model\'s argument, such as mask="attention_mask".'
         )
     return Padding(run.graph, run.plan, mask)
-
-
-def biases_of(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each trainable weight that has a trainable bias beside it, named like itself, with that bias."""
-    for table in map(parameter_table, model.modules()):
-        for name, weight in table.items():
-            bias = table.get(name.replace("weight", "bias"))
-            if weight is not None and bias is not None and weight.ndim > bias.ndim == 1 and bias.requires_grad:
-                yield weight, bias
 
 
 def _weights_with_bias(run: Run) -> ParameterSet:
@@ -96,11 +85,11 @@ class KroneckerFactors(Extension):
         return False
 
     def _factors_of(self, source: Source, run: Run) -> Reader:
-        recipe = Recipe(
+        recipe = FactorOptions(
             self.approx, self.max_dim, run.shared(_padding) if self.mask is None else _padding_by(self.mask, run)
         )
         with_bias = run.shared(_weights_with_bias) if self.join_bias else NONE
-        setting = Setting(recipe, run.shared(shared_moments), run.plan.indirect, self.pairs, with_bias)
+        setting = FactorSetting(recipe, run.shared(shared_moments), run.plan.indirect, self.pairs, with_bias)
         return run.need(source, Factors, setting)
 
     def _merger(self, parameters: Parameters, group: Group) -> Merger:

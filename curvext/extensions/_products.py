@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.tensors import version_of
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.objective import Objective, require_predictions
 from curvext._engine.curvature.products import (
     Product,
@@ -26,15 +26,14 @@ from curvext._engine.graph.second_order import NoSecondDerivative, require_twice
 from curvext._engine.graph.sweep import add_into, sweep
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
-from curvext.extensions._base import Extension
 
 BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.
 
 
-class _Product(Extension):
+class _BlockProducts(Extension):
     """A function for each parameter."""
 
     source = "exact_root"
@@ -96,7 +95,7 @@ def _sandwich(objective: Objective, diagonals: dict[Edge, Tensor]) -> BlockProdu
     """Return the product with JᵀHJ, plus JₖᵀDₖJₖ for diagonals Dₖ at other tensors of the graph."""
     graph, cut = objective.graph, objective.cut
     require_predictions(graph, cut)
-    hessian = Curvature(graph, cut.steps, objective.seeds, cut.predictions)
+    hessian = LocalHessian(graph, cut.steps, objective.seeds, cut.predictions)
     return _by_block(graph, partial(ggn_product, graph, hessian, graph.parameters, diagonals), "GGNMP")
 
 
@@ -120,7 +119,7 @@ def _by_exact_root(objective: Objective, index: int, vectors: Tensor) -> Tensor:
     return product.view_as(vectors)
 
 
-class GGNMP(_Product):
+class GGNMP(_BlockProducts):
     """`ggnmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of JᵀHJ.
 
     It also takes a single vector `p`. It keeps the graph, and with it the parameters, until it is overwritten,
@@ -151,7 +150,7 @@ class GGNMP(_Product):
         return multiply
 
 
-class HMP(_Product):
+class HMP(_BlockProducts):
     """`hmp`: a function from `[V, *p]` to `[V, *p]` that multiplies by the parameter's block of d²L/dθ².
 
     It also takes a single vector `p`. It keeps the graph, and with it the parameters, until it is overwritten,
@@ -178,7 +177,7 @@ class HMP(_Product):
         return _by_block(graph, make_product, "HMP")
 
 
-class PCHMP(_Product):
+class PCHMP(_BlockProducts):
     """`pchmp`: as `HMP`, for the positive-curvature Hessian JᵀHJ + Σₖ Jₖᵀ m(Rₖ) Jₖ.
 
     Rₖ is the diagonal curvature that activation k adds, its second derivative times its cotangent, and Jₖ is the

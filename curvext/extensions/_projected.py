@@ -16,7 +16,7 @@ from curvext._engine.base.torch.tensors import as_real, wide
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
 
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # They add to a name, but leave the model what it is.
 _maps = Cache(2**28)

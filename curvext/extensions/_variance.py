@@ -9,15 +9,14 @@ from curvext._engine.base.ranks import Group, gather
 from curvext._engine.base.torch.sharding import is_distributed
 from curvext._engine.base.torch.tensors import wide
 from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.states import States
 from curvext._engine.forms.kernels.squares import squares
 from curvext._engine.forms.reductions.custom import Block
 from curvext._engine.forms.reductions.statistics import Total
 from curvext._engine.forms.reductions.variance import Powers, VarianceReduction
-from curvext._engine.run.quantity import Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._base import Extension
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.merging import Merger, Parameters
+from curvext._engine.run.run import Reader, Run
+from curvext._engine.run.states import States
 
 State = tuple[int, Tensor, Tensor]  # A number of samples, with the sum and the variance of their gradients.
 
@@ -74,10 +73,10 @@ class _Moments(Merger):
                 total.key, total.factor = (self.key, exponent), weight**exponent
 
     def finish(self, divisor: float) -> dict[str, Tensor]:
-        assert self.lockstep is not None
+        assert self.placement is not None
         samples, results = max(sum(gather(self._samples, self.group)), 1), {}
         for name, parameter in self.parameters.items():
-            mean, mean_square = (self.lockstep.take((self.key, k), parameter) / samples for k in (1, 2))
+            mean, mean_square = (self.placement.take((self.key, k), parameter) / samples for k in (1, 2))
             variance = (mean_square.real - squares(mean)).clamp(min=0) / divisor**2
             state = samples, mean * samples, variance.to(wide(parameter.dtype).to_real())
             results[name] = self.extension._finished(state, partial(str, name))

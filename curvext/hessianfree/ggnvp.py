@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.objective import seed_columns
 from curvext._engine.curvature.products import edges_of, ggn_product, steps_to
 from curvext._engine.graph.ops import below
@@ -46,5 +46,5 @@ def ggn_vector_product_from_plist(loss: Tensor, output: Tensors, plist: Tensors,
         raise ValueError("The loss was not computed from this output. Pass the very tensor that went into the loss.")
     model = below(edge.op for edge in predictions)
     steps = [(op, slots) for op, slots in steps_to(graph, predictions) if op not in model]
-    hessian = Curvature(graph, steps, seed_columns(graph.roots, [torch.ones_like(loss)]), predictions)
+    hessian = LocalHessian(graph, steps, seed_columns(graph.roots, [torch.ones_like(loss)]), predictions)
     return tuple(part.detach() for part in ggn_product(graph, hessian, params)(v))

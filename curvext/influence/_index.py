@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from curvext._engine.base.arguments import positive_integer
+from curvext._engine.base.parameters import trainable
 from curvext._engine.base.ranks import Group, gather
 from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.drivers.datasets.merging import feed_data, trainable
+from curvext._engine.drivers.datasets.feeding import feed_data
 from curvext._engine.drivers.datasets.passes import EmptyData
 from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext.extensions import ProjectedGrad
@@ -47,7 +48,7 @@ class Index:
         data = read(model, loss_fn, (), reduction=reduction, group=group)
         self._folder, self._model, self._group, self._device = Folder(path), data.model, data.group, data.device
         self._loss_fn, self._reduction, self._allow_coupling = loss_fn, reduction, allow_coupling
-        self._mesh_group = data.group if data.lockstep else None  # Ranks that can only use the model together.
+        self._mesh_group = data.group if data.placement else None  # Ranks that can only use the model together.
         self._recognised: tuple[str, str] | None = None  # The model's checksum, and its stamp when that was taken.
 
     @classmethod

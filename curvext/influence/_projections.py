@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.reductions.custom import Block, Outers
+from curvext._engine.run.merging import Adder, Merger, Parameters
 from curvext._engine.run.run import Run
 from curvext.extensions import ProjectedGrad
 

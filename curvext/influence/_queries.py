@@ -12,10 +12,9 @@ from torch import Tensor
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.ranks import Group, gather
 from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.drivers.datasets.merging import Adder, Merger
 from curvext._engine.forms.kernels.memory import available_bytes
 from curvext._engine.forms.reductions.statistics import Stack
-from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.merging import Adder, Merger
 from curvext._engine.run.run import Run
 from curvext.influence._batches import Batches
 from curvext.kronecker._inverse import Inverse
@@ -32,7 +31,7 @@ class Queries(Merger):
     """
 
     def __init__(self, batches: Batches, inverse: Inverse, most: int | None, group: Group) -> None:
-        super().__init__(Quantity(), inverse.parameters, group)
+        super().__init__(None, inverse.parameters, group)
         self._most = min(gather(_fitting(inverse) if most is None else positive_integer("max_queries", most), group))
         batches.is_checked = group is not None
         self._batches, self._items, self._inverse = batches, iter(batches), inverse

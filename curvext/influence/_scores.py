@@ -6,9 +6,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
+from curvext._engine.base.parameters import trainable
 from curvext._engine.base.ranks import Group, gather, replica
 from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.drivers.datasets.merging import feed_data, trainable
+from curvext._engine.drivers.datasets.feeding import feed_data
 from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext.influence._batches import Batches, LossFunction, for_queries, read
@@ -131,7 +132,7 @@ def self_scores(
 
 
 def _device_of(data: Data) -> torch.device | None:
-    return data.device if data.lockstep else None
+    return data.device if data.placement else None
 
 
 def _of_all_ranks(shares: list[Tensor], data: Data) -> list[Tensor]:

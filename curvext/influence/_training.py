@@ -7,24 +7,26 @@ from torch import Tensor
 
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.base import Form
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.kernels.matmul import matmul
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
 from curvext._engine.forms.reductions.statistics import Norms
-from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.merging import Adder, Merger, Parameters
 from curvext._engine.run.run import Run
 from curvext.extensions import DirectionalGrad
 from curvext.kronecker._inverse import Inverse
 from curvext.kronecker._rotation import Rotation
 
 
-class _Rows(Merger):
+class _SampleNumbers(Merger):
     """`[N, *shape]`. A batch's weight turns its mean into a sum."""
 
-    def __init__(self, extension: Quantity, parameters: Parameters, shape: tuple[int, ...], group: Group) -> None:
+    def __init__(
+        self, extension: Extension | None, parameters: Parameters, shape: tuple[int, ...], group: Group
+    ) -> None:
         super().__init__(extension, parameters, group)
         self._shape, self._widest = shape, max(parameters, key=lambda name: parameters[name].itemsize)
         self._pieces: list[Tensor] = []
@@ -47,7 +49,7 @@ class _Rows(Merger):
         return sum_over_ranks(rows, self.group)
 
 
-class Products(_Rows):
+class Products(_SampleNumbers):
     """gₙ·d for each direction, `[N, Q]`."""
 
     def __init__(self, parameters: Parameters, directions: Mapping[Tensor, Tensor], group: Group) -> None:
@@ -62,11 +64,11 @@ class Products(_Rows):
         return add
 
 
-class SelfProducts(_Rows):
+class SelfProducts(_SampleNumbers):
     """gₙᵀ(K + damping·I)⁻¹gₙ, `[N]`."""
 
     def __init__(self, inverse: Inverse, group: Group) -> None:
-        super().__init__(Quantity(), inverse.parameters, (), group)
+        super().__init__(None, inverse.parameters, (), group)
         self._scopes, self._factor = inverse.scopes, inverse.of_identity if inverse.is_identity else 1
         self._weights = {id(s.weight): inverse.eigenvalues(s).reciprocal_() for s in inverse.scopes if s.block}
 

@@ -22,8 +22,8 @@ from curvext._engine.forms.reductions.factors import FactorList
 from curvext._engine.forms.reductions.input_factor import MAX_DIM
 from curvext._engine.hooks import extended, samples
 from curvext._engine.run.context import compute
-from curvext._engine.run.quantity import Quantity, Reader
-from curvext._engine.run.run import Run
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions import KFAC, KFLR, DiagGGNExact, DiagGGNMC, EmpiricalKFAC, Jacobian, SqrtGGNExact, SqrtGGNMC
 from curvext.utils.kroneckers import kfacs_to_mat
 
@@ -104,15 +104,20 @@ class _Backend(CurvatureInterface):
     def _nll(self, f: Tensor, y: Tensor) -> Tensor:
         return self.factor * self.likelihood.loss(f.detach(), y)
 
-    def _results(self, loss: Tensor, extension: Quantity) -> list[Any]:
+    def _results(self, loss: Tensor, extension: Extension) -> list[Any]:
         """Return the extension's result for each of `params`. Nothing is left on the model."""
-        kept = _Kept(extension)
-        if not loss.requires_grad or not compute(loss, None, self.params, lambda _: [kept]):
+        results: dict[Tensor, Any] = {}
+
+        def ask(run: Run) -> Reader:
+            read, parameters = extension._request(run), run.parameters
+            return lambda index: results.update({parameters[index]: read(index)})
+
+        if not loss.requires_grad or not compute(loss, None, self.params, ask, cheaper=extension._cheaper):
             raise UnsupportedError(
                 "The output depends on none of the weights of this Laplace approximation. Check that nothing detaches "
                 "it, and that no weight was frozen or replaced since the approximation was made."
             )
-        return [kept.results[parameter] for parameter in self.params]
+        return [results[parameter] for parameter in self.params]
 
     def _joined(self, results: list[Tensor], leading: int) -> Tensor:
         """Join results `[..., *p]` to `[..., P]`."""
@@ -182,20 +187,6 @@ class CurvextEF(_Backend, CurvlinopsEF):
         outputs = f.detach().requires_grad_()
         (slopes,) = torch.autograd.grad(self.likelihood.loss(outputs, y), outputs)
         return (slopes * f).sum(-1) if f.ndim > 1 else slopes * f
-
-
-class _Kept(Quantity):
-    """Keeps an extension's results, by parameter."""
-
-    savefield = "_kept"
-
-    def __init__(self, extension: Quantity) -> None:
-        self._extension, self._cheaper = extension, extension._cheaper
-        self.results: dict[Tensor, Any] = {}
-
-    def _request(self, run: Run) -> Reader:
-        read, parameters = self._extension._request(run), run.parameters
-        return lambda index: self.results.update({parameters[index]: read(index)})
 
 
 class _JacobianInOutputOrder(Jacobian):

@@ -12,7 +12,7 @@ from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.base.torch.modules import Dropout
 from curvext._engine.curvature import products
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.objective import Objective, require_predictions, seed_columns
 from curvext._engine.curvature.products import Product
 from curvext._engine.drivers.datasets.batch import scratch_buffers
@@ -153,7 +153,7 @@ class GGN(_OverData):
     def _product(self, graph: ModelGraph, loss: Tensor) -> Product:
         cut = Cut(graph)
         require_predictions(graph, cut)
-        hessian = Curvature(graph, cut.steps, seed_columns(graph.roots, [torch.ones_like(loss)]), cut.predictions)
+        hessian = LocalHessian(graph, cut.steps, seed_columns(graph.roots, [torch.ones_like(loss)]), cut.predictions)
         return products.ggn_product(graph, hessian, self._trainable)
 
 

@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curvext._engine.base.arguments import fraction, positive_integer, positive_number
 from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.parameters import biases_of, trainable
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.drivers.datasets.factors import FactorSum
-from curvext._engine.drivers.datasets.merging import Parameters, feeding, trainable
+from curvext._engine.drivers.datasets.feeding import feeding
 from curvext._engine.run.context import require_scaler, scale_of
+from curvext._engine.run.factor_sums import FactorSum
+from curvext._engine.run.merging import Parameters
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
-from curvext.extensions._kronecker import biases_of
 from curvext.optim import _blocks as blocks
 from curvext.optim._losses import is_scaled, read_count
 from curvext.optim._setup import extended_replica, require_state

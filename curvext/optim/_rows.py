@@ -12,10 +12,9 @@ from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.forms.kernels.memory import spans
 from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext._engine.run.context import compute
-from curvext._engine.run.quantity import Quantity, Reader
-from curvext._engine.run.run import Run
+from curvext._engine.run.extension import Extension
+from curvext._engine.run.run import Reader, Run
 from curvext.extensions import Jacobian, TangentKernel
-from curvext.extensions._base import Extension
 from curvext.kronecker._decomposition import in_float64
 
 _BUCKET = 2**26  # Entries of J that a rank holds at once, unless one parameter has more.
@@ -108,20 +107,21 @@ class Rows:
             size += parameter.numel()
         yield bucket
 
-    def _sweep(self, parameters: Sequence[Tensor], extensions: list[Quantity], take: "_Taker") -> None:
+    def _sweep(self, parameters: Sequence[Tensor], extensions: list[Extension], take: "_Taker") -> None:
         """Hand each parameter's results to `take`. The graph stays."""
         outputs = [output for output in self._outputs if output.requires_grad and output.numel()]
         if not outputs:
             return
         loss = reduce(torch.add, (F.mse_loss(output, output.detach(), reduction="sum") for output in outputs))
 
-        def make(run: Run) -> list[Quantity]:
+        def ask(run: Run) -> Reader:
             run.keep_graph()
             rows = _places(run, self._outputs)
             self._require_samples(rows)
-            return [_Handed(extensions, rows, take)]
+            readers, found = [extension._request(run) for extension in extensions], run.parameters
+            return lambda index: take(found[index], rows, [read(index) for read in readers])
 
-        compute(loss, None, parameters, make)
+        compute(loss, None, parameters, ask, cheaper="fewer outputs")
 
     def _require_samples(self, rows: Tensor) -> None:
         """An entry of no sample has no row in the results, which is right only if it is a constant."""
@@ -145,19 +145,6 @@ class Rows:
 
 
 _Taker = Callable[[Tensor, Tensor, list[Tensor]], None]  # Takes a parameter, `_places` and the results.
-
-
-class _Handed(Quantity):
-    """Hands on each parameter's results as soon as they are final, so that none is stored."""
-
-    savefield, _cheaper = "_handed", "fewer outputs"
-
-    def __init__(self, extensions: list[Quantity], rows: Tensor, take: _Taker) -> None:
-        self._extensions, self._rows, self._take = extensions, rows, take
-
-    def _request(self, run: Run) -> Reader:
-        readers, parameters = [extension._request(run) for extension in self._extensions], run.parameters
-        return lambda index: self._take(parameters[index], self._rows, [read(index) for read in readers])
 
 
 class _Tangents(Extension):

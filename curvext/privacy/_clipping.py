@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.run.clipping import clipped_sum
 from curvext._engine.run.context import compute
-from curvext._engine.run.quantity import Quantity, Reader
-from curvext._engine.run.run import Run
-from curvext.extensions._clipping import clipped_sum
+from curvext._engine.run.run import Reader, Run
 from curvext.privacy._separation import require_one_loss_each
 
 Weigh = Callable[[Tensor], Tensor]
@@ -28,12 +27,24 @@ def clipped_sums(
 
     `look` sees the run before it begins, and may refuse it.
     """
-    sums = _Sums(_weigher(clipping, max_norm, parameters), clipping == "per_layer", len(losses), look)
-    if not compute(losses, torch.ones_like(losses), parameters, lambda run: [sums]):
+    sums: dict[Tensor, Tensor] = {}
+
+    def ask(run: Run) -> Reader:
+        require_one_loss_each(run, len(losses))
+        weigh = _weigher(clipping, max_norm, parameters)
+        if run.plan.slow_uses and run.n > 1:
+            weigh = partial(_unless_all_dropped, weigh)
+        if not all(call.counts_rows for call in run.graph.calls):
+            weigh = partial(_unless_several_dropped, weigh)
+        look(run)
+        reached, read = run.parameters, clipped_sum(run, weigh, drops_zeros=True, by_parameter=clipping == "per_layer")
+        return lambda index: sums.setdefault(reached[index], read(index))
+
+    if not compute(losses, torch.ones_like(losses), parameters, ask):
         raise UnsupportedError(
             "The losses depend on no trainable parameter of the engine's model. Compute them with that model."
         )
-    return sums.found
+    return sums
 
 
 def clipped_gradient(
@@ -95,21 +106,3 @@ def _unless_several_dropped(weigh: Weigh, squared: Tensor) -> Tensor:
             "Remove the cause, or use pieces of one sample."
         )
     return weigh(squared)
-
-
-class _Sums(Quantity):
-    """Checks the losses, and collects the clipped sum of each parameter."""
-
-    def __init__(self, weigh: Weigh, by_parameter: bool, count: int, look: Callable[[Run], None]) -> None:
-        self.savefield, self._weigh, self._by_parameter, self._count = "private gradients", weigh, by_parameter, count
-        self._look = look
-        self.found: dict[Tensor, Tensor] = {}
-
-    def _request(self, run: Run) -> Reader:
-        require_one_loss_each(run, self._count)
-        weigh = partial(_unless_all_dropped, self._weigh) if run.plan.slow_uses and run.n > 1 else self._weigh
-        if not all(call.counts_rows for call in run.graph.calls):
-            weigh = partial(_unless_several_dropped, weigh)
-        self._look(run)
-        parameters, read = run.parameters, clipped_sum(run, weigh, drops_zeros=True, by_parameter=self._by_parameter)
-        return lambda index: self.found.setdefault(parameters[index], read(index))

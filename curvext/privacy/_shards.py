@@ -15,7 +15,7 @@ from curvext._engine.base.torch.wrappers import uncompiled
 
 def stored_parameters(model: nn.Module) -> list[Tensor]:
     """Return those that the optimizer holds. After a forward pass, a sharded model shows gathered ones instead."""
-    stored = lockstep.sharded if (lockstep := ShardedPlacement.of([model])) else {}
+    stored = placement.sharded if (placement := ShardedPlacement.of([model])) else {}
     return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules_of([model]))]
 
 
@@ -27,7 +27,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def group_of(model: nn.Module) -> Group:
     if isinstance(model := uncompiled(model), DistributedDataParallel):
         return model.process_group
-    return lockstep.group if (lockstep := ShardedPlacement.of([model])) else None
+    return placement.group if (placement := ShardedPlacement.of([model])) else None
 
 
 def group_around(model: nn.Module) -> Group:

@@ -141,8 +141,8 @@ class Watcher:
         """Make the experiments that are due after a backward pass through these calls. None stands for one sample's."""
         if is_tracing():
             return
-        lockstep = ShardedPlacement.of([self._model]) if self._is_sharded else None
-        with lockstep.together() if lockstep else nullcontext():
+        placement = ShardedPlacement.of([self._model]) if self._is_sharded else None
+        with placement.together() if placement else nullcontext():
             for watched in list(self._waiting):
                 call = watched.call()
                 if calls is None or call is None or call in calls:

@@ -194,10 +194,10 @@ class ShardedPlacement:
 class Scattered:
     """The reader of a sum over all ranks, to which this run adds its terms, times `factor`.
 
-    A merger sets `key` and `factor` to collect several batches, and reads the sum from the lockstep in the end.
+    A merger sets `key` and `factor` to collect several batches, and reads the sum from the placement in the end.
     """
 
-    lockstep: ShardedPlacement
+    placement: ShardedPlacement
     parameters: list[Tensor]
     source: Any
     request: Any
@@ -205,7 +205,7 @@ class Scattered:
     factor: float = 1
 
     def __call__(self, index: int) -> Tensor:
-        return self.lockstep.take(self.key, self.parameters[index])
+        return self.placement.take(self.key, self.parameters[index])
 
 
 def _portable(error: Exception) -> Exception:

@@ -10,7 +10,7 @@ from torch import Tensor
 from curvext._engine.base.cache import cached, on_device
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.tensors import as_real
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.sqrt import NOT_FINITE, Columns, HessianSqrt
 from curvext._engine.forms.kernels.memory import chunk_size, spans
 from curvext._engine.graph.ops import Edge, Shape
@@ -64,7 +64,7 @@ class Identity(HessianSqrt):
 class Blocks(Flat):
     """Finds how a Hessian splits."""
 
-    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners]) -> None:
+    def __init__(self, curvature: LocalHessian, owners: Mapping[Edge, Owners]) -> None:
         super().__init__(curvature.edges, owners)
         self.curvature = curvature
 
@@ -117,7 +117,7 @@ class BlockRoot(HessianSqrt):
 
     must_be_finite = True
 
-    def __init__(self, curvature: Curvature, owners: Mapping[Edge, Owners], is_diagonal: bool) -> None:
+    def __init__(self, curvature: LocalHessian, owners: Mapping[Edge, Owners], is_diagonal: bool) -> None:
         self._blocks = blocks = Blocks(curvature, owners)
         self.split, length = blocks.split, blocks.length
         self.length, self.device, self.dtype = length, blocks.device, blocks.dtype

@@ -13,7 +13,7 @@ from curvext._engine.graph.second_order import NoSecondDerivative, is_cut_off, r
 from curvext._engine.graph.sweep import Step, add_into, sweep
 
 
-class Curvature:
+class LocalHessian:
     """Multiplies by `@`. The inputs count as independent, even if the model computed one from another."""
 
     def __init__(

@@ -16,7 +16,7 @@ from curvext._engine.graph.second_order import (
 from curvext._engine.plan.model_graph import ModelGraph
 
 
-class Jacobian:
+class JacobianProducts:
     """Of some tensors of the graph, with respect to parameters. `which` selects among the parameters."""
 
     def __init__(self, graph: ModelGraph, edges: Sequence[Edge], parameters: Sequence[Tensor]) -> None:

@@ -18,8 +18,8 @@ from curvext._engine.forms.base import Form
 from curvext._engine.forms.kernels.memory import chunk_size, clone, spans
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, PassState
-from curvext._engine.forms.reductions.factors import Factors, Setting, factored_parts
-from curvext._engine.forms.reductions.input_factor import Recipe, SharedMoments
+from curvext._engine.forms.reductions.factors import Factors, FactorSetting, factored_parts
+from curvext._engine.forms.reductions.input_factor import FactorOptions, SharedMoments
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import Edge, Op
 from curvext._engine.graph.sweep import sweep
@@ -37,7 +37,7 @@ class Descent:
         self.graph, self.plan, self.n = objective.graph, objective.plan, objective.plan.n
         self.accumulators = [Accumulator(parameter, state, i) for i, parameter in enumerate(self.graph.parameters)]
         self.factors = [
-            accumulator.need((Factors, (Setting(Recipe(), moments, self.plan.indirect),)))
+            accumulator.need((Factors, (FactorSetting(FactorOptions(), moments, self.plan.indirect),)))
             for accumulator in self.accumulators
         ]
         self.direct: dict[int, list[Tensor]] = {}
@@ -88,7 +88,7 @@ class Descent:
             if (parts := factored_parts(form)) is None:
                 self.direct[index] = [over_positions("aibcjd->ij")]
                 return
-            a = self.moments.factor(index, parts, Recipe(), self.scratch).matrix
+            a = self.moments.factor(index, parts, FactorOptions(), self.scratch).matrix
             b = over_positions("aibajb->ij")
             self.direct[index] = [a, b] if parts[0].inputs_first else [b, a]
 

@@ -14,7 +14,7 @@ from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.curvature.blocks import BlockRoot, Blocks, Inseparable
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.softmax import HeadRoot, SoftmaxRoot, softmax_in
 from curvext._engine.curvature.sqrt import Columns, HessianSqrt, widths_of
 from curvext._engine.forms.kernels.memory import chunk_size
@@ -106,7 +106,7 @@ class Objective:
         edges = [edge for edge in self.cut.predictions if prod(edge.shape)]
         try:
             with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
-                curvature = Curvature(self.graph, self.cut.steps, self.seeds, edges)
+                curvature = LocalHessian(self.graph, self.cut.steps, self.seeds, edges)
             return bool(edges) and not Blocks(curvature, self.owners).separates_samples()
         except NoSecondDerivative as lack:  # Through a function that hides its inside, no gradient leads.
             return not any(op.is_foreign for op in lack.culprits)
@@ -157,7 +157,7 @@ class Objective:
     def _row_owners(self, edge: Edge, axis: int) -> Owners | None:
         return moved(self.owners[edge], tuple(i for i in range(len(edge.shape)) if i != axis))
 
-    def _written_by_hand(self, curvature: Curvature, edge: Edge) -> HessianSqrt | None:
+    def _written_by_hand(self, curvature: LocalHessian, edge: Edge) -> HessianSqrt | None:
         """Look for a cross-entropy, since factoring a block takes a time that is cubic in the classes."""
         like = at_least_float32(edge.zeros(0))
         for axis in dict.fromkeys((len(edge.shape) - 1, 1)):
@@ -181,7 +181,7 @@ class Objective:
                 bent.update(op.sources)
         edges = [edge for edge in self.cut.predictions if edge in read]
         is_diagonal = all(acts_elementwise(op, edges) and len(set(map(op.input, op.live_slots))) == 1 for op in direct)
-        curvature = Curvature(self.graph, steps, self.seeds, edges)
+        curvature = LocalHessian(self.graph, steps, self.seeds, edges)
         may_be_softmax = not is_diagonal and len(edges) == 1 and len(edges[0].shape) > 1
         may_be_softmax &= not edges[0].dtype.is_complex
         if may_be_softmax and (root := self._written_by_hand(curvature, edges[0])):

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.nodes import start_of
-from curvext._engine.curvature.hessian import Curvature
-from curvext._engine.curvature.jacobian import Jacobian, pull_back
+from curvext._engine.curvature.hessian import LocalHessian
+from curvext._engine.curvature.jacobian import JacobianProducts, pull_back
 from curvext._engine.curvature.objective import Objective
 from curvext._engine.curvature.sqrt import Columns
 from curvext._engine.forms.kernels.memory import chunk_size, spans
@@ -70,7 +70,7 @@ def hessian_product(
 
 def ggn_product(
     graph: ModelGraph,
-    hessian: Curvature,
+    hessian: LocalHessian,
     parameters: Sequence[Tensor],
     diagonals: Mapping[Edge, Tensor] | None = None,
 ) -> Product:
@@ -83,7 +83,9 @@ def ggn_product(
             add_into(columns, edge, diagonals[edge] * tangents[edge])
         return columns
 
-    return _sandwich(Jacobian(graph, list(dict.fromkeys([*hessian.edges, *diagonals])), parameters), in_the_middle)
+    return _sandwich(
+        JacobianProducts(graph, list(dict.fromkeys([*hessian.edges, *diagonals])), parameters), in_the_middle
+    )
 
 
 def fisher_product(objective: Objective, parameters: Sequence[Tensor]) -> Product:
@@ -102,10 +104,10 @@ def fisher_product(objective: Objective, parameters: Sequence[Tensor]) -> Produc
             dots = dots.index_add(0, ids[edge].flatten(), products.flatten())
         return {edge: gradient[edge] * dots[ids[edge]] for edge in tangents}
 
-    return _sandwich(Jacobian(objective.graph, list(gradient), parameters), in_the_middle)
+    return _sandwich(JacobianProducts(objective.graph, list(gradient), parameters), in_the_middle)
 
 
-def _sandwich(jacobian: Jacobian, in_the_middle: Callable[[Columns], Columns]) -> Product:
+def _sandwich(jacobian: JacobianProducts, in_the_middle: Callable[[Columns], Columns]) -> Product:
     def multiply(vectors: Sequence[Tensor], which: slice = _ALL) -> list[Tensor]:
         return jacobian.transposed_times(in_the_middle(jacobian.times(vectors, which)), which)
 

@@ -15,7 +15,7 @@ from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.parameter_set import NONE, ParameterSet
 from curvext._engine.base.torch import kinds
 from curvext._engine.curvature.blocks import BlockRoot, Inseparable
-from curvext._engine.curvature.hessian import Curvature
+from curvext._engine.curvature.hessian import LocalHessian
 from curvext._engine.curvature.jacobian import pull_back
 from curvext._engine.curvature.objective import Objective, acts_elementwise
 from curvext._engine.curvature.sources import Source, Sweeps, exact_sweeps
@@ -88,7 +88,7 @@ class NonlinearOps:
             if len(edges) < len(set(map(op.input, slots))) and op.outputs[0] not in plan.layout.owners:
                 raise _coupled(objective, op)
             if edges:
-                curvature = Curvature(objective.graph, [(op, slots)], seeds.pop(op), edges)
+                curvature = LocalHessian(objective.graph, [(op, slots)], seeds.pop(op), edges)
                 try:
                     yield op, BlockRoot(curvature, plan.layout.owners, acts_elementwise(op, edges))
                 except Inseparable:

@@ -15,7 +15,7 @@ from curvext._engine.base.cache import cached
 from curvext._engine.curvature.sqrt import Columns, HessianSqrt
 from curvext._engine.forms.head import rows_at_once
 from curvext._engine.forms.kernels.memory import library_chunk_size, output, spans
-from curvext._engine.graph.head import Saved
+from curvext._engine.graph.head import HeadTensors
 from curvext._engine.graph.ops import Edge, Shape
 from curvext._engine.samples.codes import noise
 from curvext._engine.samples.owners import Owners
@@ -77,7 +77,7 @@ class SoftmaxRoot(HessianSqrt):
 class HeadRoot(SoftmaxRoot):
     """For `linear_cross_entropy`. Sampled columns need no logits in memory, and exact ones make them."""
 
-    def __init__(self, edge: Edge, saved: Saved, weights: Tensor, row_owners: Owners) -> None:
+    def __init__(self, edge: Edge, saved: HeadTensors, weights: Tensor, row_owners: Owners) -> None:
         stand_in = weights.new_zeros(()).expand(edge.shape)
         super().__init__(edge, 1, stand_in, weights.where(saved.counts, 0), row_owners)
         self._saved = saved

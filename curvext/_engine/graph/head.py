@@ -61,7 +61,7 @@ def linear_cross_entropy(
         operands = [operand.to(torch.get_autocast_dtype(kind)) for operand in operands]
     counts = target != ignore_index
     needs_slopes = torch.is_grad_enabled() and input.requires_grad
-    call = _Call(target.long().where(counts, 0), counts, float(label_smoothing), needs_slopes)
+    call = _HeadCall(target.long().where(counts, 0), counts, float(label_smoothing), needs_slopes)
     losses = HeadLoss.apply(call, Head.apply(call, *operands))
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
 
@@ -80,7 +80,7 @@ def _check(input: Tensor, weight: Tensor, target: Tensor, reduction: str, smooth
         raise ValueError(f"label_smoothing must be between 0 and 1, not {smoothing!r}.")
 
 
-class Saved(NamedTuple):
+class HeadTensors(NamedTuple):
     """What both nodes keep. With p the softmax and e the target's unit vector, `slopes` is (p − e)·W."""
 
     inputs: Tensor
@@ -99,10 +99,10 @@ class Saved(NamedTuple):
         return LogitColumns.of(Residuals(self.weight.detach(), bias, smoothing, *rows))
 
 
-def saved_by(op: Any) -> Saved:
+def saved_by(op: Any) -> HeadTensors:
     """For a live operation of either kind."""
     op.gather()
-    return Saved(*op.node.saved_tensors[:7])
+    return HeadTensors(*op.node.saved_tensors[:7])
 
 
 class LogitColumns(Deferred):
@@ -131,7 +131,7 @@ class LogitColumns(Deferred):
 
 
 @dataclass
-class _Call:
+class _HeadCall:
     """The options, and what the first node hands to the second."""
 
     targets: Tensor
@@ -139,7 +139,7 @@ class _Call:
     smoothing: float
     needs_slopes: bool
     losses: Tensor = field(init=False)
-    saved: Saved = field(init=False)
+    saved: HeadTensors = field(init=False)
 
     @unintercepted()
     def run(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -156,14 +156,14 @@ class _Call:
                 others = matmul(probabilities(logits).scatter_(1, targets, 0), weight)
                 slopes[rows] = others.addcmul_(misses[rows, None], weight[targets[:, 0]])
         self.losses = self.losses.where(self.counts, 0)
-        self.saved = Saved(inputs, weight, bias, self.targets, self.counts, misses, slopes)
+        self.saved = HeadTensors(inputs, weight, bias, self.targets, self.counts, misses, slopes)
 
 
 class Head(torch.autograd.Function):
     """The linear layer. Its slots are the input, the weight and the bias."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, inputs: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _HeadCall, inputs: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
         with without_autocast():
             call.run(inputs, weight, *bias)
         ctx.save_for_backward(*call.saved)
@@ -172,7 +172,7 @@ class Head(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        saved, nodes = Saved(*ctx.saved_tensors), [node for node, _ in ctx.next_functions]
+        saved, nodes = HeadTensors(*ctx.saved_tensors), [node for node, _ in ctx.next_functions]
         gradients: list[Tensor | None] = [None] * len(nodes)
         for slot, (node, operand) in enumerate(zip(nodes, saved)):
             if node is not None and operand is not None and will_run(node):
@@ -185,7 +185,7 @@ class HeadLoss(torch.autograd.Function):
     """The cross-entropy of each row of the logits."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, logits: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _HeadCall, logits: Tensor) -> Tensor:
         with unintercepted():
             ctx.save_for_backward(*(None if each is None else each.detach() for each in call.saved), logits)
         ctx.smoothing = call.smoothing
@@ -199,7 +199,7 @@ class HeadLoss(torch.autograd.Function):
 
 def _through_loss(node: Any, cotangent: Tensor) -> Tensor:
     *tensors, logits = node.saved_tensors
-    saved = Saved(*tensors)
+    saved = HeadTensors(*tensors)
     if not is_recording():
         return saved.columns(cotangent, smoothing=node.smoothing)
     # A second derivative needs the logits in full, as a function of their stand-in.
@@ -209,7 +209,7 @@ def _through_loss(node: Any, cotangent: Tensor) -> Tensor:
     return cotangent.where(saved.counts, 0)[..., None] * (p - labels)
 
 
-def _through_head(saved: Saved, slot: int, columns: Tensor) -> Tensor:
+def _through_head(saved: HeadTensors, slot: int, columns: Tensor) -> Tensor:
     if not isinstance(columns, LogitColumns):
         if slot == 2:
             return columns.sum(1)

@@ -39,7 +39,7 @@ def rnn_relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
     return ((from_input + from_state).relu(),)
 
 
-class Stack(NamedTuple):
+class RecurrentOptions(NamedTuple):
     """The options of a recurrent layer. `sizes` has the number of sequences at each step of a packed batch."""
 
     cell: Cell
@@ -78,7 +78,7 @@ Maps = dict[int, list[tuple[Tensor, GradientEdge]]]
 
 
 def unroll(
-    stack: Stack,
+    stack: RecurrentOptions,
     inputs: Tensor,
     initial: State,
     weights: Sequence[Tensor],
@@ -131,7 +131,7 @@ class Unrolled:
     """The graph of one layer's plain operations. It joins the model's graph only if gradients are enabled."""
 
     def __init__(self, node: Any) -> None:
-        self.stack: Stack = node._saved_stack
+        self.stack: RecurrentOptions = node._saved_stack
         self.is_attached, saved, count = torch.is_grad_enabled(), node.saved_tensors, self.stack.first_input
         dtype = torch.promote_types(saved[-1].dtype, torch.float32)
         with torch.enable_grad():
@@ -192,7 +192,7 @@ class Recurrence(torch.autograd.Function):
     saved_options = ("stack",)
 
     @staticmethod
-    def forward(ctx: Any, stack: Stack, *tensors: Tensor) -> State:
+    def forward(ctx: Any, stack: RecurrentOptions, *tensors: Tensor) -> State:
         ctx._saved_stack, ctx.hidden_slots, ctx.answer = stack, stack.first_input, None
         ctx.save_for_backward(*tensors[stack.first_input :])
         ctx.set_materialize_grads(False)

@@ -50,7 +50,7 @@ class ModelGraph(Graph):
     Attributes:
         notes: Each with the number of its node.
         parameters: The models' trainable parameters that this pass is for. A `ParameterSet` holds indices into it.
-        lockstep: None unless the models are sharded.
+        placement: None unless the models are sharded.
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge], wanted: Collection[Tensor] | None = None) -> None:
@@ -65,10 +65,10 @@ class ModelGraph(Graph):
         calls = {content.call: None for _, content in self.notes if not isinstance(content, Scored)}
         self.calls: list[Call] = sorted(calls, key=attrgetter("number"))
         self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
-        self.lockstep = ShardedPlacement.of(self.models, modules := modules_of(self.models))
-        self._sharded = self.lockstep.sharded if self.lockstep else {}
+        self.placement = ShardedPlacement.of(self.models, modules := modules_of(self.models))
+        self._sharded = self.placement.sharded if self.placement else {}
         self.all_parameters: list = parameters_in(modules)
-        if self.lockstep:
+        if self.placement:
             self.all_parameters = list({id(p): p for p in map(self.stored, self.all_parameters)}.values())
         chosen = None if wanted is None else {id(self.stored(tensor)) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
@@ -96,19 +96,19 @@ class ModelGraph(Graph):
         for stream in (stream for call in self.calls for stream in call.streams):
             if stream != (current := torch.accelerator.current_stream(stream.device)):
                 current.wait_stream(stream)
-        return self.lockstep.sweeping(backward_follows) if self.lockstep else nullcontext()
+        return self.placement.sweeping(backward_follows) if self.placement else nullcontext()
 
     def _enliven(self, op: Op) -> LiveOp:
         live = super()._enliven(op)
-        if self.lockstep and not op.ignores_values:
+        if self.placement and not op.ignores_values:
             number = sequence_number(live.node)
             around = [unit for start, end, unit in self._unit_spans if start <= number < end]
-            vars(live)["gather"] = partial(self.lockstep.hold, around)
+            vars(live)["gather"] = partial(self.placement.hold, around)
         return live
 
     @cached_property
     def _unit_spans(self) -> list[tuple[int, int, int]]:
-        units = self.lockstep.unit_of if self.lockstep else {}
+        units = self.placement.unit_of if self.placement else {}
         spans = ((start, end, module()) for call in self.calls for start, end, module in call.spans)
         return [(start, end, units[module]) for start, end, module in spans if module in units]
 

@@ -30,7 +30,7 @@ def make_plan(graph: ModelGraph, allow_coupling: bool = False) -> Plan:
             watch_again(model)
     elif known.serves(graph, sizes):
         return known.plan
-    known = _Known(Planner(graph, allow_coupling), graph, sizes)
+    known = _Cached(Planner(graph, allow_coupling), graph, sizes)
     arrays = {*known.plan.layout.owners.values(), *(use.rows for use in known.plan.all_uses())}
     # Large arrays come from masks and routing, which seldom repeat, so they count several times.
     _plans.put(key, known, 4 * bytes_in(list(arrays)) + graph.nbytes)
@@ -57,7 +57,7 @@ def _pattern(sizes: list) -> tuple:
     return tuple(map(numbers.__getitem__, sizes)), tuple(fixed)
 
 
-class _Known:
+class _Cached:
     """A plan with what it rests on. Fitting changes it in place, so no other graph may be using it then."""
 
     def __init__(self, planner: Planner, graph: ModelGraph, sizes: list) -> None:

@@ -11,22 +11,20 @@ from torch import Tensor
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.tensors import holds_memory_alone
 from curvext._engine.forms.kernels.memory import available_bytes
-from curvext._engine.run.quantity import Quantity
 
 ALWAYS_FITS = 2**28  # Bytes of results for which the system is not asked.
 
 
 def require_memory(
-    sizes: Mapping[int, int], parameters: Sequence[Tensor], quantities: Sequence[Quantity], replaces: bool
+    sizes: Mapping[int, int], parameters: Sequence[Tensor], replaced: Sequence[str], advice: str
 ) -> None:
-    """`sizes` has the bytes for each parameter. With `replaces`, the last pass's results are dropped first."""
+    """`sizes` has the bytes for each parameter. The last pass's results under `replaced` are dropped first."""
     needed: Counter[torch.device] = Counter()
     for index, size in sizes.items():
-        freed = sum(_freed(vars(parameters[index]), q.savefield) for q in quantities) if replaces else 0
+        freed = sum(_freed(vars(parameters[index]), savefield) for savefield in replaced)
         needed[parameters[index].device] += size - freed
     for device, size in needed.items():
         if size > ALWAYS_FITS and size > (free := available_bytes(device)):
-            advice = "; ".join(f"for {type(quantity).__name__}, {quantity._cheaper}" for quantity in quantities)
             raise UnsupportedError(
                 f"The results would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free on {device}. "
                 f"Use instead: {advice}."

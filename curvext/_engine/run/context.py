@@ -18,10 +18,10 @@ from curvext._engine.plan.explanation import describe
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.reuse import make_plan
 from curvext._engine.run.call import BackwardCall, tensor_of
+from curvext._engine.run.extension import Extension
 from curvext._engine.run.publisher import Hook
-from curvext._engine.run.quantity import Quantity
 from curvext._engine.run.results import remove_results
-from curvext._engine.run.run import Run
+from curvext._engine.run.run import Job, Reader, Run
 from curvext._engine.run.sharded import ShardedRun
 from curvext._engine.samples.record.head import chunked_head, is_chunked_head
 
@@ -55,7 +55,7 @@ class extract(Interceptor):  # noqa: N801
 
     def __init__(
         self,
-        *extensions: Quantity,
+        *extensions: Extension,
         extension_hook: Callable[[nn.Module], None] | None = None,
         debug: bool = False,
         retain_graph: bool = False,
@@ -118,13 +118,15 @@ class extract(Interceptor):  # noqa: N801
             for parameter in graph.all_parameters:
                 remove_results(parameter, (extension.savefield for extension in self._extensions))
             return call(call.inputs)
-        return execute(graph, call, lambda _: self._extensions, self._allow_coupling, self._hook, self._debug)
+        return execute(
+            graph, call, [each._job() for each in self._extensions], self._allow_coupling, self._hook, self._debug
+        )
 
 
 def execute(
     graph: ModelGraph,
     call: BackwardCall,
-    make: Callable[[Run], Sequence[Quantity]],
+    jobs: Sequence[Job],
     allow_coupling: bool = False,
     hook: Hook | None = None,
     debug: bool = False,
@@ -138,8 +140,8 @@ def execute(
                 plan = make_plan(graph, allow_coupling)
                 if debug:
                     print(describe(graph, plan))
-                run = (ShardedRun if graph.lockstep else Run)(graph, plan, call, hook, allow_coupling)
-                run.prepare(make(run))
+                run = (ShardedRun if graph.placement else Run)(graph, plan, call, hook, allow_coupling)
+                run.prepare(jobs)
             return run.finish(stores)
     finally:
         if run is not None:
@@ -150,18 +152,21 @@ def compute(
     output: Tensor,
     cotangent: Tensor | None,
     parameters: Sequence[Tensor],
-    make: Callable[[Run], Sequence[Quantity]],
+    ask: Callable[[Run], Reader],
     allow_coupling: bool = False,
+    cheaper: str = Extension._cheaper,
 ) -> bool:
-    """Run a backward pass that only reads the quantities that `make` gives. It computes no ordinary weight gradient,
-    leaves `.grad` alone and stores nothing. Tell whether the graph had any of the parameters."""
+    """Run a backward pass for the reader that `ask` gives, which is called with each parameter's index as it is done.
+
+    It computes no ordinary weight gradient, leaves `.grad` alone and stores nothing. Tell whether the graph had any of
+    the parameters."""
     with unintercepted():
         graph = ModelGraph([output], parameters)
         if not graph.parameters:
             audit(graph)
             return False
         call = BackwardCall([output], default_cotangents([output], [cotangent]), wants_gradients=False)
-        execute(graph, call, make, allow_coupling, stores=False)
+        execute(graph, call, [Job("this", "", ask, cheaper)], allow_coupling, stores=False)
     return True
 
 
@@ -207,9 +212,9 @@ def _parse(func: Callable, arguments: dict[str, Any]) -> BackwardCall | None:
 
 def require_extensions(extensions: tuple) -> None:
     for extension in extensions:
-        if isinstance(extension, type) and issubclass(extension, Quantity):
+        if isinstance(extension, type) and issubclass(extension, Extension):
             raise TypeError(f"Pass an instance, {extension.__name__}(), not the class.")
-        if not isinstance(extension, Quantity):
+        if not isinstance(extension, Extension):
             raise TypeError(f"Expected extensions from curvext.extensions, each as an argument, not {extension!r}.")
         extension._check()
     savefields = [extension.savefield for extension in extensions]

@@ -10,10 +10,10 @@ from curvext._engine.base.torch.state import without_autocast
 from curvext._engine.forms.reductions.accumulator import ColumnRange
 from curvext._engine.graph.calls import Cotangents, with_all_gradients
 from curvext._engine.run.publisher import Publisher
-from curvext._engine.run.stages import Finished, Pass, Stages
+from curvext._engine.run.stages import Finished, SourcePass, Stages
 
 
-def carry_by_autograd(stages: Stages, this: Pass, publisher: Publisher, is_checkpointed: bool) -> Any:
+def carry_by_autograd(stages: Stages, this: SourcePass, publisher: Publisher, is_checkpointed: bool) -> Any:
     """Make the user's call, and return what it does."""
     graph, plan, call = this.graph, this.plan, this.call
 

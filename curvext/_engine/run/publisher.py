@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import nn
 
 from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.run.quantity import Reader
 from curvext._engine.run.results import store
 
 Hook = Callable[[nn.Module], None]
@@ -18,7 +18,7 @@ class Publisher:
     def __init__(
         self,
         graph: ModelGraph,
-        readers: Mapping[str, Reader],
+        readers: Mapping[str, Callable[[int], Any]],
         hook: Hook | None,
         waits_for_all: Callable[[], bool],
         release: Callable[[int], None],

@@ -6,7 +6,7 @@ Whatever can be refused is refused before autograd's pass, which is the first th
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,11 +31,25 @@ from curvext._engine.run.call import BackwardCall
 from curvext._engine.run.gradient_pass import carry_by_autograd
 from curvext._engine.run.plugins import stages_of
 from curvext._engine.run.publisher import Hook, Publisher
-from curvext._engine.run.quantity import Quantity, Reader
 from curvext._engine.run.results import remove_results
-from curvext._engine.run.stages import Pass, sweep_through
+from curvext._engine.run.stages import SourcePass, sweep_through
 
 T = TypeVar("T")
+Reader = Callable[[int], Any]  # From the index of a parameter to its result.
+
+
+class Job(NamedTuple):
+    """Something that a pass computes for each parameter.
+
+    Attributes:
+        ask: Tells the run what is needed, and returns how to read the results.
+        cheaper: What to advise when those do not fit.
+    """
+
+    label: str
+    savefield: str
+    ask: Callable[["Run"], Reader]
+    cheaper: str
 
 
 class Run:
@@ -54,7 +68,7 @@ class Run:
         self.graph, self.plan, self.call, self.hook, self.allow_coupling = graph, plan, call, hook, allow_coupling
         self.parameters, self.n = graph.parameters, plan.n
         self.state = PassState(
-            self.n, lambda index: graph.names[index], graph.lockstep.device if graph.lockstep else None
+            self.n, lambda index: graph.names[index], graph.placement.device if graph.placement else None
         )
         self.results_are_joint = self.may_refuse_late = False
         self._scattered: list[Scattered] = []
@@ -123,11 +137,11 @@ class Run:
     def report_slow(self, parameters: ParameterSet, reason: str) -> None:
         self._slow = dict.fromkeys(parameters, reason) | self._slow
 
-    def prepare(self, quantities: Sequence[Quantity]) -> None:
+    def prepare(self, jobs: Sequence[Job]) -> None:
         """Do all that comes before autograd's pass."""
         with torch.no_grad(), without_autocast():
-            self._readers = {quantity.savefield: self._request(quantity) for quantity in quantities}
-            self._require_memory(quantities)
+            self._readers = {job.savefield: self._ask(job) for job in jobs}
+            self._require_memory(jobs)
             self._warn()
             for work in self._before_pass:
                 work()
@@ -158,8 +172,8 @@ class Run:
         self._cleanup.close()
         vars(self).clear()  # Readers refer back to the run, and a cycle would outlive the graph.
 
-    def _request(self, quantity: Quantity) -> Reader:
-        return quantity._request(self)
+    def _ask(self, job: Job) -> Reader:
+        return job.ask(self)
 
     def _waits_for_all(self) -> bool:
         return self.results_are_joint or self.state.has_open_checks
@@ -171,11 +185,11 @@ class Run:
 
     @property
     def _may_hold(self) -> bool:
-        return self.hook is None and not self.is_checkpointed and not self.graph.lockstep
+        return self.hook is None and not self.is_checkpointed and not self.graph.placement
 
-    def _pass(self, source: Source, accumulators: dict[int, Accumulator], is_swept: bool) -> Pass:
+    def _pass(self, source: Source, accumulators: dict[int, Accumulator], is_swept: bool) -> SourcePass:
         options = is_swept, self.hook is not None, self._may_hold, self._scattered, self._cleanup
-        return Pass(self.graph, self.plan, self.call, source, accumulators, lambda: self.objective, *options)
+        return SourcePass(self.graph, self.plan, self.call, source, accumulators, lambda: self.objective, *options)
 
     def _sweep(self, source: Source) -> None:
         accumulators = self._accumulators[source]
@@ -221,12 +235,15 @@ class Run:
                     sizes[index] += reduction.bytes
         return sizes
 
-    def _require_memory(self, quantities: Sequence[Quantity]) -> None:
+    def _require_memory(self, jobs: Sequence[Job]) -> None:
         sizes = self._sizes()
         if self.hook:  # It may delete each result in turn.
             sizes = {index: sizes[index] for index in sorted(sizes, key=sizes.__getitem__)[-1:]}
         if sum(sizes.values()) > ALWAYS_FITS:
-            require_memory(sizes, self.parameters, quantities, replaces=set(self._accumulators) == {GRADIENT})
+            replaced = [job.savefield for job in jobs] if set(self._accumulators) == {GRADIENT} else []
+            require_memory(
+                sizes, self.parameters, replaced, "; ".join(f"for {job.label}, {job.cheaper}" for job in jobs)
+            )
 
     def _warn(self) -> None:
         warn_of_assumptions(self.graph, self.plan)

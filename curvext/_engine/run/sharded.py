@@ -4,7 +4,6 @@ All results come from sweeps, the gradient's too, so that every refusal and erro
 pass starts, which is then FSDP's alone. Each layer's sums are scattered over the ranks as soon as they are made.
 """
 
-from functools import cache
 from typing import Any
 
 from curvext._engine.base.errors import UnsupportedError
@@ -12,8 +11,7 @@ from curvext._engine.base.placement import Scattered, ShardedPlacement
 from curvext._engine.curvature.sources import GRADIENT, Source
 from curvext._engine.forms.reductions.accumulator import Reduction
 from curvext._engine.run.plugins.scattering import SUMS
-from curvext._engine.run.quantity import Quantity, Reader
-from curvext._engine.run.run import Run
+from curvext._engine.run.run import Job, Reader, Run
 
 
 class ShardedRun(Run):
@@ -23,52 +21,41 @@ class ShardedRun(Run):
     _sweeps_gradient = True
 
     @property
-    def lockstep(self) -> ShardedPlacement:
-        assert self.graph.lockstep is not None
-        return self.graph.lockstep
+    def placement(self) -> ShardedPlacement:
+        assert self.graph.placement is not None
+        return self.graph.placement
 
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:
         read = super().need(source, kind, *options)
         if not issubclass(kind, SUMS):
             return read
-        self._scattered.append(Scattered(self.lockstep, self.parameters, source, (kind, options), len(self._scattered)))
+        self._scattered.append(
+            Scattered(self.placement, self.parameters, source, (kind, options), len(self._scattered))
+        )
         return self._scattered[-1]
 
-    def _request(self, quantity: Quantity) -> Reader:
+    def _ask(self, job: Job) -> Reader:
         if self.call.create_graph:
             raise UnsupportedError("FSDP frees the parameters that a second derivative needs. Leave out create_graph.")
-        self._quantity = quantity
-        if not quantity._merges_ranks:
-            return quantity._request(self)
-        names = self.graph.names
-        merger = quantity._merger(dict(zip(names, self.parameters)), self.lockstep.group)
-        merger.lockstep, merger.key = self.lockstep, quantity.savefield
-        add = merger.request(self, 1.0)
-
-        @cache
-        def merged() -> dict:
-            for index, name in enumerate(names if add else []):
-                add(name, index)
-            return merger.finish(1.0)
-
-        return lambda index: merged()[names[index]]
+        self._label = job.label
+        return job.ask(self)
 
     def before_pass(self, work: object) -> None:
         self.keep_graph()
 
     def keep_graph(self) -> None:
         raise UnsupportedError(
-            f"{type(self._quantity).__name__} goes through the whole model at once, but under FSDP no rank holds its "
+            f"{self._label} goes through the whole model at once, but under FSDP no rank holds its "
             "parameters. Use DiagGGNMC or KFAC, or DistributedDataParallel."
         )
 
     def _sweep_all(self) -> None:
         for source in sorted(self._accumulators, key=lambda source: source == GRADIENT):
-            self.lockstep.meet()
+            self.placement.meet()
             self._sweep(source)
 
     def _sizes(self) -> dict[int, int]:
-        sizes, ranks = super()._sizes(), self.lockstep.group.size()
+        sizes, ranks = super()._sizes(), self.placement.group.size()
         for source, request in {(total.source, total.request) for total in self._scattered}:
             for index, accumulator in self._accumulators[source].items():
                 sizes[index] -= accumulator.reductions[request].bytes * (ranks - 1) // ranks

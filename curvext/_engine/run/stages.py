@@ -47,7 +47,7 @@ class Stages(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class SourcePass:
     """What a plug-in may know of the pass of one source.
 
     Attributes:
@@ -70,7 +70,7 @@ class Pass:
     cleanup: ExitStack
 
 
-def plain_stages(this: Pass) -> Stages:
+def plain_stages(this: SourcePass) -> Stages:
     def visits(columns: int, place: ColumnRange, deliver: Deliver) -> Visits:
         collector = Collector(
             this.graph, this.plan, columns, lambda index, form: deliver(Finished((index,), form, place))

@@ -26,7 +26,7 @@ class Misfit(Exception):
     """The new graph is not laid out like the old one."""
 
 
-class _Step(NamedTuple):
+class _LikeOps(NamedTuple):
     """Operations that are alike, with the kinds of their outputs and inputs. One that is not owned has None."""
 
     ops: list[Op]
@@ -40,7 +40,7 @@ class Template:
     def __init__(self, search: Search, layout: Layout, predictions: Sequence[Edge]) -> None:
         numbers: dict[tuple[Owners, Shape], _Kind] = {}
         self._kind = kind = {e: numbers.setdefault((o, e.shape), len(numbers)) for e, o in layout.owners.items()}
-        steps: dict[Hashable, _Step] = {}
+        steps: dict[Hashable, _LikeOps] = {}
 
         def traits(op: Op) -> tuple[bool, ...]:
             """Return all that a search asks of an input."""
@@ -51,7 +51,7 @@ class Template:
             ends = tuple(map(kind.get, op.outputs)), tuple(map(kind.get, op.inputs))  # type: ignore[arg-type]
             inputs = [edge and (edge.shape, *traits(edge.op)) for edge in op.inputs]
             key = op.kind, *op.options.values(), *op.shapes, ends, *inputs, op in search.rowwise, op.is_foreign and op
-            steps.setdefault(key, _Step([], *ends)).ops.append(op)
+            steps.setdefault(key, _LikeOps([], *ends)).ops.append(op)
         self._steps, self._predictions = list(steps.values()), predictions
         self._search = search
         anchors = {edge.op for edge, each in search.evidence.anchors.items() if each.rank == Confidence.DEFINING}
@@ -80,7 +80,7 @@ class Template:
         guess = dict(found)
         checked: list[Layouts | None] = [None] * len(self._steps)
 
-        def outputs_of(step: _Step) -> Layouts:
+        def outputs_of(step: _LikeOps) -> Layouts:
             return [None if kind is None else found.get(kind) for kind in step.outputs]
 
         # A later reader may claim more of a tensor, and then what lies below is checked again.
@@ -97,7 +97,12 @@ class Template:
 
     @staticmethod
     def _check(
-        step: _Step, outputs: Layouts, found: dict[_Kind, Owners], search: Search, layout: Layout, guards: GuardRecorder
+        step: _LikeOps,
+        outputs: Layouts,
+        found: dict[_Kind, Owners],
+        search: Search,
+        layout: Layout,
+        guards: GuardRecorder,
     ) -> None:
         _require(not steps_through_samples(step.ops[0], outputs))
         for op in step.ops:

@@ -57,7 +57,7 @@ class Pieces:
     ) -> None:
         self._engine, self._model, self._losses, self._place = engine, model, losses, place
         self._size, self._packing = size, packing
-        self.lockstep = group_of(model)
+        self.placement = group_of(model)
         self.joints = Joints(model, self._gradient, size, is_casting)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self._takes_mask = "attention_mask" in inspect.signature(base.forward).parameters
@@ -66,9 +66,9 @@ class Pieces:
     def run(self, piece: list[Sample], may_join: bool, any_item: Callable[[], Rows]) -> list[Tensor]:
         """Return the samples' losses. `any_item` serves a rank that must take part in a pass and has no sample."""
         passes = self._passes(piece) if may_join else [_Pass([sample], None) for sample in piece]
-        if self.lockstep is None:
+        if self.placement is None:
             return [self._run(each) for each in passes]
-        fitting = gather([len(each.samples[0]) == 1 or bool(each.joint) for each in passes], self.lockstep)
+        fitting = gather([len(each.samples[0]) == 1 or bool(each.joint) for each in passes], self.placement)
         if not all(chain(*fitting)):
             raise UnsupportedError(
                 "Under FSDP all rows of a person go through the model in one batch, but this model or loss treats a "
@@ -173,7 +173,7 @@ class Pieces:
         """Return some thousand entries of the sum of the items' gradients, for each parameter."""
         parameters = [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
         with leaving_no_trace(self._model):
-            if len(items) == 1 and self.lockstep is None:
+            if len(items) == 1 and self.placement is None:
                 sums = clipped_gradient(self._item_losses(self._joined(items, joint)), parameters, "flat", _UNBOUNDED)
             else:
                 losses = self._sample_losses(_Pass([[item] for item in items], joint))

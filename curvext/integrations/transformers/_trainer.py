@@ -216,7 +216,7 @@ class PrivateTrainer(Trainer):
     def _run(self, piece: list) -> list[Tensor]:
         drawn = [list(map(self._collated, sample if self._user_column else [sample])) for sample in piece]
         new = {outline_of([rows]): None for sample in drawn for rows in sample if not self._own_loss.knows(rows)}
-        for outline in filter(None, chain(*gather(list(new), self._pieces.lockstep))):
+        for outline in filter(None, chain(*gather(list(new), self._pieces.placement))):
             with self.compute_loss_context_manager():
                 self._own_loss.learn(self.model, outline)
         return self._pieces.run(drawn, self._joins_items, lambda: self._collated(self.train_dataset[0]))

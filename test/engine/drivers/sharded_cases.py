@@ -144,10 +144,10 @@ def holds_one_block_at_a_time():
 
     class Counting(ext.DiagGGNMC):
         def _request(self, run):
-            add, units = run.lockstep.add, units_of(list(model.modules()))
-            run.lockstep.add = lambda *arguments: (
+            add, units = run.placement.add, units_of(list(model.modules()))
+            run.placement.add = lambda *arguments: (
                 add(*arguments),
-                counts.append((sum(unit.is_gathered for unit in units), len(run.lockstep._unsent))),
+                counts.append((sum(unit.is_gathered for unit in units), len(run.placement._unsent))),
             )
             return super()._request(run)
 

@@ -17,13 +17,13 @@ from curvext._engine.hooks import extended
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.run.call import BackwardCall
 from curvext._engine.run.context import execute, extract, require_extensions
-from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.extension import Extension
 from curvext._engine.run.results import remove_results
-from curvext._engine.run.run import Run
+from curvext._engine.run.run import Job, Reader, Run
 
 
 def compile_step(
-    model: nn.Module, loss_fn: Callable[[Any, Any], Tensor], *extensions: Quantity, **options: Any
+    model: nn.Module, loss_fn: Callable[[Any, Any], Tensor], *extensions: Extension, **options: Any
 ) -> Callable[[Any, Any], Tensor]:
     """Return `step(inputs, targets)`: a forward pass and `backward()` under `extract`, as one compiled graph.
 
@@ -60,7 +60,7 @@ class _Destinations(NamedTuple):
 class _Step(Compiled[_Destinations]):
     """What `compile_step` returns."""
 
-    def __init__(self, model: nn.Module, loss_fn: Callable, extensions: Sequence[Quantity], options: dict) -> None:
+    def __init__(self, model: nn.Module, loss_fn: Callable, extensions: Sequence[Extension], options: dict) -> None:
         super().__init__(model, loss_fn, options)
         self._extensions = extensions
         public = [(each, name) for each in extensions for name in dir(each) if not name.startswith("_")]
@@ -84,7 +84,9 @@ class _Step(Compiled[_Destinations]):
             end_of_forward()
             graph, collection = ModelGraph([loss]), _Collection(self._extensions)
             call = BackwardCall([loss], [torch.ones_like(loss)], graph.variables, options={"allow_unused": True})
-            gradients = execute(graph, call, lambda _: [collection], stores=False)
+            gradients = execute(
+                graph, call, [Job("a compiled step", "", collection.ask, Extension._cheaper)], stores=False
+            )
         pairs = [(leaf, gradient) for leaf, gradient in zip(graph.variables, gradients) if gradient is not None]
         tensors = [g if g.stride() == leaf.stride() else torch.empty_like(leaf).copy_(g) for leaf, g in pairs]
         frozen = [parameter for parameter in graph.all_parameters if not parameter.requires_grad]
@@ -110,14 +112,14 @@ class _Step(Compiled[_Destinations]):
         return tensors[0]
 
 
-def _is_overridden(extension: Quantity, name: str) -> bool:
+def _is_overridden(extension: Extension, name: str) -> bool:
     """Tell whether the user has written this method of the protocol."""
     are_ours = [kind.__module__.startswith("curvext.") for kind in type(extension).__mro__ if name in vars(kind)]
     return callable(getattr(extension, name)) and any(are_ours) and not are_ours[0]
 
 
 @contextmanager
-def _noting(methods: list[tuple[Quantity, str]], calls: Calls) -> Iterator[None]:
+def _noting(methods: list[tuple[Extension, str]], calls: Calls) -> Iterator[None]:
     def note(method: Callable, *arguments: Any) -> Any:
         calls.append((method, tuple(map(_without_values, arguments))))
         return method(*arguments)
@@ -136,15 +138,15 @@ def _without_values(value: Any) -> Any:
     return tree_map_only(Tensor, lambda t: t if isinstance(t, nn.Parameter) else t.new_zeros(()).expand_as(t), value)
 
 
-class _Collection(Quantity):
+class _Collection:
     """Lists the tensors of some extensions' results."""
 
-    def __init__(self, extensions: Sequence[Quantity]) -> None:
-        self.savefield, self._extensions = "compiled results", extensions
+    def __init__(self, extensions: Sequence[Extension]) -> None:
+        self._extensions = extensions
         self.tensors: list[Tensor] = []
         self.results: list[tuple[Tensor, str, int, Any]] = []
 
-    def _request(self, run: Run) -> Reader:
+    def ask(self, run: Run) -> Reader:
         parameters, readers = run.parameters, {each.savefield: each._request(run) for each in self._extensions}
 
         def read(index: int) -> None:

@@ -5,19 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from curvext._engine.base.parameters import trainable
 from curvext._engine.base.ranks import Group, gather
-from curvext._engine.drivers.datasets.merging import feed_data, trainable
+from curvext._engine.drivers.datasets.feeding import feed_data
 from curvext._engine.drivers.datasets.passes import Data
 from curvext._engine.drivers.datasets.weights import LossReduction
 from curvext._engine.run.context import require_extensions
-from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.extension import Extension
 
 
 def accumulate(
     model: nn.Module,
     loss_fn: Callable[[Any, Any], Tensor],
     data: Iterable[Any],
-    *extensions: Quantity,
+    *extensions: Extension,
     params: Iterable[Tensor] | None = None,
     allow_coupling: bool = False,
     reduction: LossReduction = None,

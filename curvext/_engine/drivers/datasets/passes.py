@@ -73,13 +73,13 @@ class Data:
         takes_shards: bool = False,
         weighs_alone: bool = False,
     ) -> None:
-        self.lockstep = ShardedPlacement.of([model]) if takes_shards else None
-        self.model, self._weighs_alone = model if self.lockstep else replica(model), weighs_alone
-        group = self.lockstep.group if self.lockstep and group is None else group
+        self.placement = ShardedPlacement.of([model]) if takes_shards else None
+        self.model, self._weighs_alone = model if self.placement else replica(model), weighs_alone
+        group = self.placement.group if self.placement and group is None else group
         if (param := next(self.model.parameters(), None)) is None:
             raise ValueError("The model has no parameters.")
         self._loss_fn, self._batches, self._progress, self.group = loss_fn, batches, progress, group
-        self.device = self.lockstep.device if self.lockstep else param.device
+        self.device = self.placement.device if self.placement else param.device
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
@@ -98,7 +98,7 @@ class Data:
         """
         shard = _Shard()
         try:
-            with self.lockstep.together() if self.lockstep else nullcontext():
+            with self.placement.together() if self.placement else nullcontext():
                 self._run_shard(compute, collect, description, uncounted, shard)
         except (UnsupportedError, ValueError, TypeError) as error:
             if self.group is None:

@@ -16,7 +16,13 @@ from curvext._engine.forms.kernels.memory import clone
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.outer import Outer
 from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
-from curvext._engine.forms.reductions.input_factor import InputFactor, Recipe, SharedMoments, add_sums, position_sums
+from curvext._engine.forms.reductions.input_factor import (
+    FactorOptions,
+    InputFactor,
+    SharedMoments,
+    add_sums,
+    position_sums,
+)
 from curvext._engine.forms.reductions.pairing import LONGEST_SIDE, Pair, sides_of
 from curvext._engine.forms.reductions.statistics import Squares
 
@@ -48,7 +54,7 @@ class FactorList(list[Tensor]):
     reached = True  # False for the zeros of a parameter that the loss does not reach.
 
 
-class Setting(NamedTuple):
+class FactorSetting(NamedTuple):
     """What the factors of all parameters have in common.
 
     Attributes:
@@ -57,7 +63,7 @@ class Setting(NamedTuple):
         with_bias: The weights whose input gets a one appended.
     """
 
-    recipe: Recipe
+    recipe: FactorOptions
     shared: SharedMoments
     indirect: ParameterSet
     pairs: bool = False
@@ -73,7 +79,7 @@ class Factors(Reduction):
     diagonal: Accumulator | None = None
     inputs_first = is_twin = False
 
-    def __init__(self, accumulator: Accumulator, setting: Setting) -> None:
+    def __init__(self, accumulator: Accumulator, setting: FactorSetting) -> None:
         super().__init__(accumulator)
         if self.parameter.is_complex():
             raise no_complex(self.state.name_of(self.index), "Kronecker factors")

@@ -18,7 +18,7 @@ from curvext._engine.forms.sides import Side
 MAX_DIM = 16384
 
 
-class Recipe(NamedTuple):
+class FactorOptions(NamedTuple):
     """The options of a Kronecker extension. `mask` gives the flags `[N, T]` of a use's positions that count."""
 
     approx: str = "expand"
@@ -41,7 +41,7 @@ def add_sums(moment: Moment, sums: Tensor, scale: float) -> None:
     moment.add_rows(sums.flatten(0, -2), scale / sums.shape[-2])
 
 
-def _input_factor(parts: Sequence[Factored], recipe: Recipe, with_bias: bool, scratch: Scratch) -> InputFactor:
+def _input_factor(parts: Sequence[Factored], recipe: FactorOptions, with_bias: bool, scratch: Scratch) -> InputFactor:
     masks = [recipe.mask(part) if recipe.mask else None for part in parts]
     sides = [part.sides()[1] if kept is None else part.masked_inputs(kept) for part, kept in zip(parts, masks)]
     counts: np.ndarray | Tensor = reduce(np.add, (part.counts for part in parts))
@@ -101,7 +101,7 @@ class SharedMoments:
         return None
 
     def factor(
-        self, index: int, parts: Sequence[Factored], recipe: Recipe, scratch: Scratch, with_bias: bool = False
+        self, index: int, parts: Sequence[Factored], recipe: FactorOptions, scratch: Scratch, with_bias: bool = False
     ) -> InputFactor:
         sides, options = [part.sides()[1] for part in parts], (*recipe[:2], id(recipe.mask), with_bias)
         name, content = (index, options), (options, *(side.identity() for side in sides))

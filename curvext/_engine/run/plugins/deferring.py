@@ -1,11 +1,11 @@
 """Large results that exist only from just before `extension_hook` runs."""
 
-from curvext._engine.run.stages import Finished, Pass, Stages
+from curvext._engine.run.stages import Finished, SourcePass, Stages
 
 
-def defer_for_hook(stages: Stages, this: Pass) -> Stages:
+def defer_for_hook(stages: Stages, this: SourcePass) -> Stages:
     """The first form of each parameter waits until its result is read, or until a second comes."""
-    if not this.has_hook or this.source.has_one_column or this.graph.lockstep:
+    if not this.has_hook or this.source.has_one_column or this.graph.placement:
         return stages
     seen: set[int] = set()
 

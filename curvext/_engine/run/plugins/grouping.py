@@ -28,7 +28,7 @@ from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import LiveOp, Op
 from curvext._engine.plan.fitting import alike
 from curvext._engine.plan.plan import Plan, Use
-from curvext._engine.run.stages import Deliver, Finished, Pass, Stages, Visits
+from curvext._engine.run.stages import Deliver, Finished, SourcePass, Stages, Visits
 from curvext._engine.samples.rows import OwnedRows
 
 _FEWEST = 4  # Layers that repay grouping.
@@ -49,7 +49,7 @@ class LayerGroup(NamedTuple):
     parts: list[tuple[Use, list[int]]]
 
 
-def group_layers(stages: Stages, this: Pass) -> Stages:
+def group_layers(stages: Stages, this: SourcePass) -> Stages:
     has_one_column = this.source.has_one_column or this.source == SampledRoot(1)
     if not has_one_column or not this.may_hold or (this.call.create_graph and not this.is_swept):
         return stages

@@ -14,13 +14,13 @@ from curvext._engine.forms.reductions.statistics import SampleSquares, Squares
 from curvext._engine.graph.ops import Op
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.plan import Plan
-from curvext._engine.run.stages import Pass, Stages
+from curvext._engine.run.stages import SourcePass, Stages
 
 
-def closed_form_head(stages: Stages, this: Pass) -> Stages:
+def closed_form_head(stages: Stages, this: SourcePass) -> Stages:
     """It applies if nothing else is trainable. Otherwise the columns are sent in any case."""
     plan = this.plan
-    if this.source != ExactRoot() or len(plan.uses) != 1 or this.graph.lockstep:
+    if this.source != ExactRoot() or len(plan.uses) != 1 or this.graph.placement:
         return stages
     (layer,), roots = plan.uses, this.objective().roots
     if len(roots) != 1 or not isinstance(root := roots[0], SoftmaxRoot) or not _makes_logits(layer, root, plan):

@@ -23,13 +23,13 @@ from curvext._engine.graph.ops import LiveOp, Op
 from curvext._engine.graph.recurrence import unrolled
 from curvext._engine.graph.vjps import matrix_operands
 from curvext._engine.plan.plan import Plan, Use
-from curvext._engine.run.stages import Finished, Pass, Stages, Visits
+from curvext._engine.run.stages import Finished, SourcePass, Stages, Visits
 
 aten = torch.ops.aten
 _WORTH_SUPPLYING = 2**23  # Multiplications of a weight gradient that outweigh watching its node.
 
 
-def reuse_gradient(stages: Stages, this: Pass) -> Stages:
+def reuse_gradient(stages: Stages, this: SourcePass) -> Stages:
     """A recurrent layer has been unrolled for its rule, so its fused kernel is spared the backward pass too."""
     call, graph = this.call, this.graph
     supplies = call.wants_gradients and not call.create_graph and not operators_are_watched()

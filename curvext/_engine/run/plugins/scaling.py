@@ -1,10 +1,10 @@
 """The factor that a `GradScaler` has put on the loss."""
 
 from curvext._engine.curvature.sources import Sweeps
-from curvext._engine.run.stages import Finished, Pass, Stages
+from curvext._engine.run.stages import Finished, SourcePass, Stages
 
 
-def unscale(stages: Stages, this: Pass) -> Stages:
+def unscale(stages: Stages, this: SourcePass) -> Stages:
     """Columns get the factor too, against underflow, and forms lose it."""
     if (scale := this.call.scale) is None:
         return stages

@@ -3,12 +3,12 @@
 from curvext._engine.forms.reductions.clipping import WeightedTotal
 from curvext._engine.forms.reductions.statistics import Squares, Total
 from curvext._engine.forms.reductions.variance import Powers
-from curvext._engine.run.stages import Finished, Pass, Stages
+from curvext._engine.run.stages import Finished, SourcePass, Stages
 
 SUMS = Total, Squares, WeightedTotal, Powers  # In the parameter's shape.
 
 
-def scatter_sums(stages: Stages, this: Pass) -> Stages:
+def scatter_sums(stages: Stages, this: SourcePass) -> Stages:
     if not (sums := [total for total in this.scattered if total.source == this.source]):
         return stages
 
@@ -18,6 +18,6 @@ def scatter_sums(stages: Stages, this: Pass) -> Stages:
             accumulator = this.accumulators[finished.indices[0]]
             terms = {request: accumulator.reductions[request].taken() for request in {each.request for each in sums}}
             for total in sums:
-                total.lockstep.add(total.key, accumulator.parameter, terms[total.request] * total.factor)
+                total.placement.add(total.key, accumulator.parameter, terms[total.request] * total.factor)
 
     return stages._replace(deliver=deliver)

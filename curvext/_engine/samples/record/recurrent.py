@@ -11,7 +11,7 @@ from torch import Tensor
 from curvext._engine.base.torch.state import has_dual_tensors
 from curvext._engine.base.torch.tensors import onednn_is_enabled
 from curvext._engine.graph import recurrence
-from curvext._engine.graph.recurrence import Cell, Recurrence, Stack, State, unroll
+from curvext._engine.graph.recurrence import Cell, Recurrence, RecurrentOptions, State, unroll
 
 _NAMES = "lstm", "gru", "rnn_tanh", "rnn_relu"
 _LAYERS: dict[Callable, Cell] = {getattr(torch, name): getattr(recurrence, name) for name in _NAMES}
@@ -32,7 +32,7 @@ def _layer(func: Callable, args: tuple) -> Callable | None:
     if not any(t.requires_grad for t in (x, *initial, *weights)) or (is_packed and x.is_cpu) or not x.numel():
         return None
     sizes = tuple(args[1].tolist()) if is_packed else None
-    stack = Stack(_LAYERS[func], has_biases, layers, bidirectional, not is_packed and args[8], sizes)
+    stack = RecurrentOptions(_LAYERS[func], has_biases, layers, bidirectional, not is_packed and args[8], sizes)
     is_fused = not x.is_cpu or (func is torch.lstm and x.dtype != torch.float64 and onednn_is_enabled())
     # A kernel's dropout cannot be drawn again. Unrolled, the backward direction would meet its steps in reverse.
     if dropout or has_dual_tensors() or not (is_fused or bidirectional):

@@ -15,20 +15,19 @@ from curvext._engine.base.ranks import Group
 from curvext._engine.base.torch.tensors import tree_map
 from curvext._engine.curvature.objective import require_predictions
 from curvext._engine.curvature.sources import GRADIENT, ExactRoot, OneHotColumns, SampledRoot, Source
-from curvext._engine.drivers.datasets.merging import Merger, Parameters
-from curvext._engine.drivers.datasets.states import States
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.memory import chunk_size
 from curvext._engine.forms.reductions.custom import Block, Custom, Outers, called, joined
 from curvext._engine.forms.reductions.kernel import Pairs
-from curvext._engine.run.quantity import Quantity, Reader
+from curvext._engine.run.merging import Merger, Parameters, over_ranks
 from curvext._engine.run.results import SAVEFIELDS
-from curvext._engine.run.run import Run
+from curvext._engine.run.run import Job, Reader, Run
+from curvext._engine.run.states import States
 
 SourceName = Literal["gradient", "exact_root", "sampled_root", "jacobian"]
 
 
-class Extension(Quantity):
+class Extension:
     """A quantity that `extract` computes. To define your own, name a `savefield` and write `reduce`.
 
     For each parameter, the source gives V values for each of N samples, a tensor `[V, N, *p]` that is never built
@@ -46,12 +45,21 @@ class Extension(Quantity):
             then stay in factored form.
     """
 
+    savefield: str
     source: SourceName = "gradient"
     per_sample = False
     degree: float | None = None
     is_linear = False
+    _cheaper = "smaller batches"  # What to advise when the result does not fit.
     _takes_half = False  # Whether `reduce_outers` takes factors in half precision.
     _unmergeable = ""  # Why its batches cannot be merged, if so.
+
+    def __init_subclass__(cls) -> None:
+        SAVEFIELDS.update([cls.savefield] if hasattr(cls, "savefield") else [])
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({options})"
 
     def reduce(self, block: Block) -> Any:
         """Return the state of a block: `block.values`, `[V, n, *p]`, beside `block.parameter` and `block.name`."""
@@ -101,7 +109,12 @@ class Extension(Quantity):
     def _joined(self, states: list) -> Any:
         return joined(states)
 
+    def _job(self) -> Job:
+        return Job(type(self).__name__, self.savefield, self._request, self._cheaper)
+
     def _request(self, run: Run) -> Reader:
+        if run.graph.placement and self._merges_ranks:
+            return over_ranks(self._merger(dict(zip(run.graph.names, run.parameters)), run.graph.placement.group), run)
         read = self._states(run, 1.0)
         if not self._overrides("finish") and not self._overrides("_plain"):
             return read
@@ -184,7 +197,8 @@ class Extension(Quantity):
         return False
 
     @property
-    def _merges_ranks(self) -> bool:  # type: ignore[override]
+    def _merges_ranks(self) -> bool:
+        """Whether, for a sharded model, its merger makes one result of those of all ranks."""
         is_quick = type(self)._quick_states is not Extension._quick_states and not self._is_redefined
         return self._overrides("reduce") and not self.per_sample and not is_quick
 

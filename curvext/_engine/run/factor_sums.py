@@ -9,9 +9,8 @@ from torch import Tensor
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.reductions.factors import FactorList
-from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.merging import Adder, Merger, Parameters
 from curvext._engine.run.run import Run
 
 
@@ -35,9 +34,7 @@ class _Sums:
 class FactorSum(Merger):
     """Merges factors. `reached` names the parameters that any batch has reached, once `finish` has run."""
 
-    extension: Any  # One of the Kronecker extensions.
-
-    def __init__(self, extension: Quantity, parameters: Parameters, group: Group) -> None:
+    def __init__(self, extension: Any, parameters: Parameters, group: Group) -> None:
         super().__init__(extension, parameters, group)
         self._degree = 2 * self.extension._degree_of_values
         self._samples = 0

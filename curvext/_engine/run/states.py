@@ -12,9 +12,8 @@ from curvext._engine.base.arguments import chosen_samples
 from curvext._engine.base.placement import Scattered
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.base.torch.tensors import tree_map, tree_map_only
-from curvext._engine.drivers.datasets.merging import Adder, Merger, Parameters
 from curvext._engine.forms.reductions.custom import called
-from curvext._engine.run.quantity import Quantity
+from curvext._engine.run.merging import Adder, Merger, Parameters
 from curvext._engine.run.run import Run
 
 
@@ -24,9 +23,7 @@ class States(Merger):
     So does `subsampling` with negative indices or several ranks, since it counts over the whole data set.
     """
 
-    extension: Any  # An `Extension`, which is defined on top of this.
-
-    def __init__(self, extension: Quantity, parameters: Parameters, group: Group, divisor: float | None = None) -> None:
+    def __init__(self, extension: Any, parameters: Parameters, group: Group, divisor: float | None = None) -> None:
         super().__init__(extension, parameters, group)
         self._divisor, self._is_stale = divisor, False
         self._states: dict[str, list] = {name: [] for name in parameters}
@@ -101,9 +98,9 @@ class States(Merger):
 
     def _sum(self, name: str) -> Tensor:
         states, parameter = self._states.pop(name), self.parameters[name]
-        (total,) = states or [self.lockstep.take(self.key, parameter) if self.lockstep else self.zeros(name)]
+        (total,) = states or [self.placement.take(self.key, parameter) if self.placement else self.zeros(name)]
         total = total.real.contiguous() if self.extension.degree == 2 and total.is_complex() else total
-        return total if self.lockstep else sum_over_ranks(total, self.group)
+        return total if self.placement else sum_over_ranks(total, self.group)
 
     def _merged(self, name: str) -> Any:
         states = self._states.pop(name)
