@@ -1,7 +1,5 @@
 """Per-sample gradients and curvature from one backward pass."""
 
-from importlib.metadata import version
-
 from curvext import (
     checks,
     custom_module,

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.cache import Cache
+from curvext._engine.base.torch.modules import without_wrappers
 from curvext._engine.base.torch.tensors import as_real, wide
 from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.kernels.matmul import product
 from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext._engine.run.extension import Extension
 
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # They add to a name, but leave the model what it is.
 _maps = Cache(2**28)
 
 
@@ -87,9 +87,7 @@ class ProjectedGrad(Extension):
 
     def _map(self, name: str, shape: tuple[int, ...], like: Tensor) -> _Map:
         if (found := _maps.get(key := (self.dim, self.seed, name, shape, wide(like.dtype), like.device))) is None:
-            for wrapper in _WRAPPERS:
-                name = name.replace(wrapper, "")
-            name = name.removeprefix("module.")  # As DistributedDataParallel adds.
+            name = without_wrappers(name)
             (rows, columns), label = _matrix_of(shape), f"{self.seed}|{name}|{'x'.join(map(str, shape))}"
             # As square as fits. A side that is shorter than its share leaves the rest to the other.
             down = min(rows, max(isqrt(self.dim), self.dim // columns))

@@ -11,7 +11,7 @@ from curvext._engine.base.arguments import fraction, non_negative_number
 from curvext._engine.base.parameters import trainable
 from curvext._engine.base.ranks import Group
 from curvext.kronecker._decomposition import in_float64
-from curvext.optim._rows import Rows
+from curvext.optim._rows import OutputRows
 from curvext.optim._setup import extended_replica, require_state
 
 _STATE_VERSION = 1
@@ -67,7 +67,7 @@ class KernelNaturalGradient:
         previous = self._previous if momentum else {}
         carried = {p: momentum * previous[name].to(p) for name, p in parameters.items() if name in previous}
         with torch.enable_grad():
-            rows = Rows([_real(output) for output in outputs], list(parameters.values()), self._group)
+            rows = OutputRows([_real(output) for output in outputs], list(parameters.values()), self._group)
             if not rows.count:
                 return
             kernel, image = rows.products(carried)
@@ -114,7 +114,7 @@ class KernelNaturalGradient:
         damping = None if self.damping is None else non_negative_number("damping", self.damping)
         return damping, fraction("momentum", self.momentum)
 
-    def _means(self, outputs: list[Tensor], rows: Rows, like: Tensor) -> Tensor | None:
+    def _means(self, outputs: list[Tensor], rows: OutputRows, like: Tensor) -> Tensor | None:
         """Return unit columns `[M, 2]` that take the mean of the real parts, and that of the imaginary parts."""
         if not self._centre:
             return None

@@ -22,7 +22,7 @@ _BUCKET = 2**26  # Entries of J that a rank holds at once, unless one parameter 
 Vector = Mapping[Tensor, Tensor]  # A value for each parameter.
 
 
-class Rows:
+class OutputRows:
     """The Jacobian of real tensors. Its rows are in the order of the ranks, then the tensors, then their entries.
 
     Attributes:
@@ -80,7 +80,7 @@ class Rows:
         self._sweep(self._parameters, [TangentKernel(), _Tangents(vector)] if vector else [TangentKernel()], add)
 
     def _add_bucket(self, kernel: Tensor, image: Tensor, vector: Vector, bucket: list[Tensor]) -> None:
-        """Rows of different ranks must meet, so the ranks exchange these parameters' columns of J."""
+        """OutputRows of different ranks must meet, so the ranks exchange these parameters' columns of J."""
         found: dict[Tensor, Tensor] = {}
 
         def keep(parameter: Tensor, rows: Tensor, results: list[Tensor]) -> None:

@@ -18,7 +18,7 @@ from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.plan import Plan, Use
 from curvext._engine.plan.reading import STATE_THEM, read_evidence
 from curvext._engine.plan.rules.rule import Rule, find_rule
-from curvext._engine.plan.rules.user import TAP, interior, rehearse
+from curvext._engine.plan.rules.user import interior, rehearse
 from curvext._engine.samples.layout import Layout, Mixing, Search
 from curvext._engine.samples.owners import moved, reshaped
 from curvext._engine.samples.rows import OwnedRows
@@ -50,7 +50,7 @@ class Planner:
             if op.reach and op in self.layout.owned:
                 self._plan_owned(op)
             elif op in self.arrivals and op.kind != kinds.LEAF:
-                onward[op] = op.live_slots[:1] if op.kind == TAP else op.live_slots
+                onward[op] = op.live_slots[:1] if op.kind == kinds.TAP else op.live_slots
                 self.arrivals.update(op.input(slot).op for slot in onward[op])
         self.plan = Plan(
             tuple(self.evidence.offsets), graph.marks.leaves, self.cut, self.layout, self.steps, self.uses, onward,
@@ -60,7 +60,7 @@ class Planner:
 
     def _closed_interiors(self) -> dict[Op, set[Op]]:
         """Return the inside of each tapped layer, unless gradients can also enter it past the tap."""
-        found = {op: interior(self.graph, op) for op in self.cut.model if op.kind == TAP}
+        found = {op: interior(self.graph, op) for op in self.cut.model if op.kind == kinds.TAP}
         return {
             tap: inside
             for tap, inside in found.items()
@@ -114,7 +114,7 @@ class Planner:
         live = [slot for slot in op.live_slots if prod(op.input(slot).shape)]
         self.steps.append((op, [slot for slot in live if op.input(slot).op in self.layout.owned]))
         uses = [self._use(op, slot) for slot in live if op.input(slot).op in self.layout.shared]
-        if op.kind == TAP:
+        if op.kind == kinds.TAP:
             own = [use for use in uses if use.slot and use.rule and op in self._interiors]
             if own:
                 self.lasting.ask(rehearse, op)

@@ -102,9 +102,10 @@ FACTORS = {
 CURVED_IN = {DIV: (1,), **dict.fromkeys({LAYER_NORM, GROUP_NORM, RMS_NORM, *BATCH_NORM}, (0,))}
 
 
+TAP = "RuleTapBackward"  # Ours, behind a layer with a registered rule.
 # Functions written in Python whose output i is their input i.
 PASS_THROUGH = frozenset(
-    {"_DDPSinkBackward", "BackwardHookFunctionBackward", "RuleTapBackward", "RegisterPostBackwardFunctionBackward"}
+    {"_DDPSinkBackward", "BackwardHookFunctionBackward", TAP, "RegisterPostBackwardFunctionBackward"}
 )
 
 # Functions written in Python that hide what they do to the parameters, each with the cause and the remedy.

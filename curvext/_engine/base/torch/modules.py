@@ -38,3 +38,8 @@ def modules_of(models: Sequence[nn.Module]) -> list[nn.Module]:
 def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """Return the modules' own parameters, each once."""
     return list({id(p): p for module in modules for p in module._parameters.values() if p is not None}.values())
+
+
+def without_wrappers(name: str) -> str:
+    """Return a parameter's name without what compiling, a checkpoint wrapper and `DistributedDataParallel` add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "").removeprefix("module.")

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 from curvext._engine.base.torch import kinds, losses
 from curvext._engine.base.torch.losses import kind_of
 from curvext._engine.base.torch.nodes import Node, output_shape, outputs_of, saved, start_of, walk
-from curvext._engine.graph.head import Saved
+from curvext._engine.graph.head import HeadTensors
 
 _TRANSPARENT = kinds.RESHAPE | losses.SUMS | losses.NEGATIONS | {kinds.CAST}
 # How predictions are prepared for a loss kernel.
@@ -122,7 +122,7 @@ def _split(loss: Tensor) -> Iterator[tuple[Term, GradientEdge]]:
 
 def _head_term(node: Node, divisors: tuple[Divisor, ...]) -> Term:
     """`linear_cross_entropy` writes its mean as a division by the rows that count."""
-    count = float(Saved(*node.saved_tensors[:7]).counts.sum())
+    count = float(HeadTensors(*node.saved_tensors[:7]).counts.sum())
     if divisors[-1:] == (Divisor(count, explicit=True),):
         divisors = (*divisors[:-1], Divisor(count, explicit=False))
     return Term(divisors, builtin=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.errors import InputError
+from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.nodes import sequence_number
 from curvext._engine.forms.base import Dense, Form
@@ -17,7 +18,6 @@ from curvext._engine.graph.ops import LiveOp, Op
 from curvext._engine.plan.rules.rule import rule
 from curvext._engine.samples.rows import Rows
 
-TAP = "RuleTapBackward"
 LayerRule = Callable[[Any, tuple, Tensor], Mapping[str, Tensor | tuple[Tensor, Tensor]]]
 _Function = TypeVar("_Function", bound=LayerRule)
 _LAYER_RULES: dict[type, LayerRule] = {}
@@ -114,7 +114,7 @@ def _rows_while_alive(op: LiveOp, slot: int) -> tuple[int, ...] | None:
     return (0,) if op.shape and op.node.layer() is not None else None
 
 
-@rule("registered rule", [TAP], row_axes=_rows_while_alive, reads_node=True)
+@rule("registered rule", [kinds.TAP], row_axes=_rows_while_alive, reads_node=True)
 def registered(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
     node, name, shape = op.node, op.node.names[slot - 1], op.input(slot).shape
     answers, node.answers = node.answers or _ask(op, cotangent), None  # One call answers for all the parameters.
