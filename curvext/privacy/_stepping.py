@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.utils.weak import WeakIdKeyDictionary
 
 from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.optimizers import dismiss_scaler, invite_scaler
 from curvext._engine.base.torch.tensors import version_of
 from curvext.privacy._adam import CorrectedAdam
 from curvext.privacy._shards import local, stored_parameters
@@ -40,7 +41,7 @@ class Gate:
         # Schedulers want a method, and look for their own mark on it.
         optimizer.step = MethodType(update_wrapper(step, self._step), optimizer)  # type: ignore[method-assign]
         step.__signature__ = inspect.signature(type(optimizer).step)  # type: ignore[attr-defined]
-        vars(optimizer)["_step_supports_amp_scaling"] = True  # A GradScaler then shows itself to the step.
+        invite_scaler(optimizer)
         vars(optimizer)[_GATE] = self
 
     def __reduce__(self) -> tuple:
@@ -69,8 +70,7 @@ class Gate:
             self._optimizer.noise_deviation = deviation
 
     def _private_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        if "found_inf" in (attributes := vars(self._optimizer)):
-            del attributes["found_inf"], attributes["grad_scale"]
+        if dismiss_scaler(self._optimizer):
             raise UnsupportedError(_SCALER)
         if closure is None:
             with self._private_gradients():

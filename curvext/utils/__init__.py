@@ -1,5 +1,5 @@
 """Small conversions, under BackPACK's module paths."""
 
-from curvext.utils import convert_parameters, examples, kroneckers
+from curvext.utils import convert_parameters, kroneckers
 
-__all__ = ["convert_parameters", "examples", "kroneckers"]
+__all__ = ["convert_parameters", "kroneckers"]
