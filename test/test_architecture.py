@@ -1,16 +1,16 @@
 """The shape of the package: imports run one way, torch's private names stay in one room, and names are unambiguous."""
 
-import re
-from collections import Counter
-from graphlib import TopologicalSorter
-from types import ModuleType
-import curvext
 import ast
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
+from types import ModuleType
 
 from torch.nn import Module
+
+import curvext
 
 PACKAGE = Path(__file__).parents[1] / "curvext"
 
@@ -25,8 +25,6 @@ NOT_TORCHS = {"_replace", "_asdict", "_fields", "_getframe"}  # Python's own.
 def all_nodes():
     trees = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
     return [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
-
-
 
 
 def every(kind):
@@ -44,8 +42,6 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__") and not name.startswith("_foreach_")
 
 
-
-
 def folder(parts, depth):
     return parts[depth].removesuffix(".py") if len(parts) > depth else "__init__"
 
@@ -57,7 +53,10 @@ def own_imports():
 
 def test_the_top_level_is_the_api_and_one_private_folder():
     assert {folder(path.parts, 0) for path, _ in every(ast.Module)} == set(TOOLS)
-    assert {folder(path.parts, 1) for path, _ in every(ast.Module) if path.parts[0] == "_engine"} == {*ROOMS, "__init__"}
+    assert {folder(path.parts, 1) for path, _ in every(ast.Module) if path.parts[0] == "_engine"} == {
+        *ROOMS,
+        "__init__",
+    }
     for name in set(TOOLS) - {"_engine", "integrations", "__init__"}:
         assert name in curvext.__all__ and isinstance(getattr(curvext, name), ModuleType)
 
@@ -107,6 +106,8 @@ def test_private_names_of_torch_are_in_one_room():
 
 
 def test_private_facts_of_torch_are_in_no_string_outside_that_room():
-    fact = re.compile(r"\w+Backward\d*|AccumulateGrad|_orig_mod\.?|_checkpoint_wrapped\w*\.?|found_inf|_step_supports\w*")
+    fact = re.compile(
+        r"\w+Backward\d*|AccumulateGrad|_orig_mod\.?|_checkpoint_wrapped\w*\.?|found_inf|_step_supports\w*"
+    )
     strings = [(path, node.value) for path, node in every(ast.Constant) if isinstance(node.value, str)]
     assert [f"{path}: {text}" for path, text in strings if fact.fullmatch(text) and "torch" not in path.parts] == []

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from curvext._engine.base.torch import kinds
-from curvext._engine.base.torch.tensors import at_least_float32
+from curvext._engine.base.torch.tensors import at_least_float32, wide
 from curvext._engine.forms.base import Dense, Form
 from curvext._engine.forms.kernels.matmul import on_tensor_cores
 from curvext._engine.graph.ops import LiveOp, Op, Shape
@@ -72,7 +72,9 @@ def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
 def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
     """Torch's fused kernel reads both tensors once. It gives each row's gradient if the rows pose as more channels."""
     tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
-    mean, variance = (op.saved(name).float().repeat(op.shape[0]) for name in ("running_mean", "running_var"))
+    mean, variance = (
+        op.saved(name).to(wide(cotangent.dtype)).repeat(op.shape[0]) for name in ("running_mean", "running_var")
+    )
     options = False, epsilon_of(op), (False, True, False)
     found = torch.ops.aten.native_batch_norm_backward(*tensors, variance, mean, variance, mean[:0], mean[:0], *options)
     return found[1].view(*op.shape[:2], *[1] * (len(op.shape) - 2))
@@ -84,7 +86,8 @@ def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> For
         return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
 
     is_by_rows = not op.options["training"] and set(rows.owners.axes) <= {0} and prod(op.shape) > 0
-    if is_by_rows and cotangent.dtype == op.dtypes[0] and on_tensor_cores(cotangent):
+    pays = on_tensor_cores(cotangent) or (cotangent.is_cpu and cotangent.itemsize >= 4 and len(op.shape) > 2)
+    if is_by_rows and pays and cotangent.dtype == op.dtypes[0] and not torch.is_grad_enabled():
         return Dense(rows.summed(torch.stack([_batch_norm_by_row(op, column) for column in cotangent])))
     if op.options["training"]:
         standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
