@@ -29,7 +29,8 @@ class Finished(NamedTuple):
 
 
 Deliver = Callable[[Finished], None]
-Visits = dict[Op, Callable[[Cotangents], None]]
+Visit = Callable[[Op, Cotangents], None]
+Visits = dict[Op, Visit]
 
 
 class Stages(NamedTuple):
@@ -75,7 +76,7 @@ def plain_stages(this: SourcePass) -> Stages:
         collector = Collector(
             this.graph, this.plan, columns, lambda index, form: deliver(Finished((index,), form, place))
         )
-        return {op: partial(collector.visit, op) for op in this.plan.uses}
+        return dict.fromkeys(this.plan.uses, collector.visit)
 
     def deliver(finished: Finished) -> None:
         if finished.form is not None:
@@ -92,4 +93,4 @@ def sweep_through(stages: Stages, graph: ModelGraph, plan: Plan) -> None:
 
 def _visit(visits: Visits, op: Op, cotangents: Cotangents) -> None:
     if visit := visits.get(op):
-        visit(cotangents)
+        visit(op, cotangents)

@@ -77,7 +77,7 @@ def examples_of(table):
 
 
 def test_every_node_exists_in_torch():
-    written_in_python = kinds.PASS_THROUGH | set(kinds.OPAQUE) | {kinds.RECURRENCE}
+    written_in_python = kinds.PASS_THROUGH | set(kinds.OPAQUE) | {*kinds.OURS}
     values = [value for name, value in vars(kinds).items() if name.isupper()]
     names = {name for value in values for name in ([value] if isinstance(value, str) else value)}
     assert [name for name in sorted(names - written_in_python) if not hasattr(torch._C._functions, name)] == []

@@ -47,6 +47,9 @@ RESHAPE = _named(
 )
 REORDER = frozenset({T, TRANSPOSE, PERMUTE})
 
+# The output's shape, type and device follow from those of the one input.
+LIKE_INPUT = REORDER | _named("Neg Rsqrt Silu Gelu Relu Tanh Sigmoid Clone")
+
 # Each output element depends on the elements at the same place, after broadcasting.
 POINTWISE = _named("""
     Abs Acos Add Add:1 Addcdiv Addcmul Asin Atan Atan2 Celu Celu:1 Clamp Clamp:1 ClampMax ClampMax:1 ClampMin

@@ -41,7 +41,7 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
     add, add_size = structure.append, sizes.append
     for node in nodes:  # This loop is a fifth of a step on a deep model, so it calls nothing of ours.
         kind = node.__class__
-        read_options, read_sizes, hides = _readers[kind]
+        read_options, read_sizes, hides, is_like_input = _readers[kind]
         for source, output in node.next_functions[node.hidden_slots :] if hides else node.next_functions:
             if source is not None and source not in numbers:
                 numbers[source] = len(numbers)
@@ -53,6 +53,8 @@ def walk(starts: Iterable[Node], numbers: dict[Node, int]) -> tuple[list[Node], 
             add(read_options(node))
         if read_sizes:
             add_size((read_sizes(node),))
+        if is_like_input:
+            continue
         for metadata in node._input_metadata:
             sizes += metadata.shape
             add_size(metadata.dtype)
@@ -100,15 +102,16 @@ def _own_options(node_type: type) -> tuple[str, ...]:
     return getattr(getattr(node_type, "_forward_cls", None), "saved_options", ())
 
 
-class _Readers(dict[type, tuple[Callable | None, Callable | None, bool]]):
-    """For each class of nodes: what reads its other options, what reads its sizes, and whether it hides slots."""
+class _Readers(dict[type, tuple[Callable | None, Callable | None, bool, bool]]):
+    """For each class of nodes: what reads its options and its sizes, whether it hides slots or is like its input."""
 
-    def __missing__(self, node_type: type) -> tuple[Callable | None, Callable | None, bool]:
+    def __missing__(self, node_type: type) -> tuple[Callable | None, Callable | None, bool, bool]:
         def reader(are_sizes: bool) -> Callable | None:
             names = [name for name in _option_names(node_type) if bool(_SIZE.search(name)) == are_sizes]
             return attrgetter(*(f"_saved_{name}" for name in names)) if names else None
 
-        return self.setdefault(node_type, (reader(False), reader(True), bool(_own_options(node_type))))
+        is_like_input = node_type.__name__ in kinds.LIKE_INPUT and is_built_in(node_type)
+        return self.setdefault(node_type, (reader(False), reader(True), bool(_own_options(node_type)), is_like_input))
 
 
 _readers = _Readers()

@@ -16,6 +16,8 @@ from curvext._engine.graph.vjps import epsilon_of
 from curvext._engine.plan.rules.rule import all_but_channels, rule
 from curvext._engine.samples.rows import OwnedRows, Rows
 
+aten = torch.ops.aten
+
 
 def _before_normalized(op: Op, slot: int) -> Shape:
     return tuple(range(len(op.shape) - len(op.options["normalized_shape"])))
@@ -62,22 +64,31 @@ def fused_rms_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form
     return Dense(rows.summed(cotangent * _standardized(op.saved("input"), None, scale)))
 
 
+def _suits_fused_kernel(op: LiveOp, cotangent: Tensor, rows: OwnedRows) -> bool:
+    """Torch's kernels read both tensors once. They give each row's gradient if the rows pose as more channels."""
+    is_by_rows = set(rows.owners.axes) <= {0} and len(op.shape) > 2 and prod(op.shape) > 0
+    return is_by_rows and cotangent.dtype == op.dtypes[0] and not torch.is_grad_enabled()
+
+
+def _by_rows(op: LiveOp, cotangent: Tensor, rows: Rows, kernel: Callable[[Tensor, Tensor], Tensor]) -> Form:
+    shape = 1, op.shape[0] * op.shape[1], prod(op.shape[2:])
+    x = op.saved("input").contiguous().view(shape)
+    found = torch.stack([kernel(column.contiguous().view(shape), x) for column in cotangent])
+    return Dense(rows.summed(found.view(-1, *op.shape[:2], *[1] * (len(op.shape) - 2))))
+
+
 @rule("group norm", [kinds.GROUP_NORM], (1,), row_axes=all_but_channels)
-def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: Rows) -> Form:
+def group_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> Form:
+    def kernel(column: Tensor, x: Tensor) -> Tensor:
+        statistics, sizes = (op.saved(name).view(1, -1) for name in ("result1", "result2")), x.shape
+        options = *sizes, op.shape[0] * op.options["group"], (False, True, False)
+        return aten.native_group_norm_backward(column, x, *statistics, x.new_ones(sizes[1]), *options)[1]
+
+    if cotangent.itemsize >= 4 and _suits_fused_kernel(op, cotangent, rows):
+        return _by_rows(op, cotangent, rows, kernel)
     grouped = rearrange(op.saved("input"), "n (g c) ... -> n g (c ...)", g=op.options["group"])
     standardized = _standardized(grouped, op.saved("result1")[..., None], op.saved("result2")[..., None])
     return Dense(rows.summed(cotangent * standardized.reshape(op.shape)))
-
-
-def _batch_norm_by_row(op: LiveOp, cotangent: Tensor) -> Tensor:
-    """Torch's fused kernel reads both tensors once. It gives each row's gradient if the rows pose as more channels."""
-    tensors = [t.reshape(1, op.shape[0] * op.shape[1], prod(op.shape[2:])) for t in (cotangent, op.saved("input"))]
-    mean, variance = (
-        op.saved(name).to(wide(cotangent.dtype)).repeat(op.shape[0]) for name in ("running_mean", "running_var")
-    )
-    options = False, epsilon_of(op), (False, True, False)
-    found = torch.ops.aten.native_batch_norm_backward(*tensors, variance, mean, variance, mean[:0], mean[:0], *options)
-    return found[1].view(*op.shape[:2], *[1] * (len(op.shape) - 2))
 
 
 @rule("batch norm", kinds.BATCH_NORM, (1,), row_axes=all_but_channels)
@@ -85,10 +96,14 @@ def batch_norm(op: LiveOp, slot: int, cotangent: Tensor, rows: OwnedRows) -> For
     def per_channel(name: str) -> Tensor:
         return op.saved(name).view(1, -1, *[1] * (len(op.shape) - 2))
 
-    is_by_rows = not op.options["training"] and set(rows.owners.axes) <= {0} and prod(op.shape) > 0
-    pays = on_tensor_cores(cotangent) or (cotangent.is_cpu and cotangent.itemsize >= 4 and len(op.shape) > 2)
-    if is_by_rows and pays and cotangent.dtype == op.dtypes[0] and not torch.is_grad_enabled():
-        return Dense(rows.summed(torch.stack([_batch_norm_by_row(op, column) for column in cotangent])))
+    def kernel(column: Tensor, x: Tensor) -> Tensor:
+        mean, variance = (op.saved(n).to(wide(x.dtype)).repeat(op.shape[0]) for n in ("running_mean", "running_var"))
+        options = mean[:0], mean[:0], False, epsilon_of(op), (False, True, False)
+        return aten.native_batch_norm_backward(column, x, variance, mean, variance, *options)[1]
+
+    pays = on_tensor_cores(cotangent) or (cotangent.is_cpu and cotangent.itemsize >= 4)
+    if pays and not op.options["training"] and _suits_fused_kernel(op, cotangent, rows):
+        return _by_rows(op, cotangent, rows, kernel)
     if op.options["training"]:
         standardized = _standardized(op.saved("input"), per_channel("result1"), per_channel("result2"))
     else:

@@ -4,7 +4,7 @@ In a deep model the cost of such a layer is that of launching its operations, an
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ def group_layers(stages: Stages, this: SourcePass) -> Stages:
         found = stages.visits(columns, place, deliver)
         for group in groups:
             waiting = _Waiting(this.graph, group, place, deliver)
-            found |= {op: partial(waiting.arrive, op) for op in group.ops}
+            found |= dict.fromkeys(group.ops, waiting.arrive)
         return found
 
     def deliver(finished: Finished) -> None:

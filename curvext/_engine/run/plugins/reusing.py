@@ -3,7 +3,6 @@
 The node still runs in autograd's one pass, so every hook and callback fires as it would.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -23,7 +22,7 @@ from curvext._engine.graph.ops import LiveOp, Op
 from curvext._engine.graph.recurrence import unrolled
 from curvext._engine.graph.vjps import matrix_operands
 from curvext._engine.plan.plan import Plan, Use
-from curvext._engine.run.stages import Finished, SourcePass, Stages, Visits
+from curvext._engine.run.stages import Finished, SourcePass, Stages, Visit, Visits
 
 aten = torch.ops.aten
 _WORTH_SUPPLYING = 2**23  # Multiplications of a weight gradient that outweigh watching its node.
@@ -49,8 +48,8 @@ def reuse_gradient(stages: Stages, this: SourcePass) -> Stages:
             total = total if call.scale is None else total * call.scale.to(total.device)
             totals[use.slot] = total.T if use.is_transposed else total
 
-    def visit_and_supply(op: Op, visit: Callable[[Cotangents], None], columns: Cotangents) -> None:
-        visit(columns)
+    def visit_and_supply(visit: Visit, op: Op, columns: Cotangents) -> None:
+        visit(op, columns)
         live = graph[op]
         if op.kind == kinds.RECURRENCE and any(column is not None for column in columns):
             layer = unrolled(live, columns)
@@ -67,7 +66,7 @@ def reuse_gradient(stages: Stages, this: SourcePass) -> Stages:
     def visits(*arguments: Any) -> Visits:
         found = stages.visits(*arguments)
         return found | {
-            op: partial(visit_and_supply, op, found[op]) for op in {*recurrent, *(use.op for use in uses.values())}
+            op: partial(visit_and_supply, found[op]) for op in {*recurrent, *(use.op for use in uses.values())}
         }
 
     return Stages(stages.columns, visits, deliver)
