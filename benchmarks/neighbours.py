@@ -114,6 +114,7 @@ def trainable(model: torch.nn.Module) -> list[torch.Tensor]:
 
 def own_clipped_gradient(model: torch.nn.Module, item: dict) -> torch.Tensor:
     model = copy.deepcopy(model)
+    model.config.use_cache = False  # As a trainer sets it.
     loss = model(**collator("right")([item])).loss
     gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, trainable(model), materialize_grads=True)])
     return gradient * (BOUND / gradient.norm()).clamp(max=1)

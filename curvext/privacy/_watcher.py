@@ -19,7 +19,7 @@ from curvext._engine.base.torch.sharding import is_sharded
 from curvext._engine.base.torch.state import is_tracing
 from curvext._engine.samples.owners import along, everything
 from curvext._engine.samples.record.inputs import tensors_in
-from curvext._engine.samples.record.marks import watch_always
+from curvext._engine.samples.record.marks import MARK, watch_always
 from curvext._engine.samples.record.notes import Call
 from curvext._engine.samples.record.recorder import Recorder
 from curvext._engine.samples.tape import Confidence, Input, Trace
@@ -87,7 +87,7 @@ class Watcher:
         self._waiting: deque[_WatchedCall] = deque(maxlen=8)
         self._passes = 0
         self._is_sharded: bool | None = None
-        if "_modules" in vars(model):  # While a copy is being made, the model may still be empty.
+        if MARK in vars(model):  # While a copy is being made, the model may still be empty.
             watch_always(model, self)
 
     def __reduce__(self) -> tuple:
@@ -152,7 +152,8 @@ class Watcher:
         self._passes += 1
         if self._passes in _PASSES_TO_LOOK_AGAIN:
             self._tried.clear()
-            watch_always(self._model, self)  # It may have new layers.
+        if not self._tried:  # The model may be a copy, or have new layers.
+            watch_always(self._model, self)
 
     def _is_covered(self, watched: _WatchedCall) -> bool:
         tried = self._tried.get(watched.key)

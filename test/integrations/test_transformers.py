@@ -265,6 +265,24 @@ def test_a_term_in_the_models_loss_is_kept(tmp_path):
     torch.testing.assert_close(before - weights(model), expected)
 
 
+def test_an_objective_may_build_on_the_models_own(tmp_path):
+    class Doubled(PrivateTrainer):
+        def sample_losses(self, model, batch):
+            return batch.pop("weight") * super().sample_losses(model, batch)
+
+    def collate(items):
+        return padded(items) | {"weight": torch.full((len(items),), 2.0)}
+
+    options = {"loss": lambda output, _: 2 * output.loss, "kind": Doubled, "data_collator": collate, "packing": True}
+    assert assert_steps_by_the_clipped_mean(llama(), texts(), tmp_path, WHOLE, **options) == [(1, 27)]
+
+
+def test_the_losses_of_a_padded_batch_can_be_had_without_training(tmp_path):
+    model, data = gpt2(), texts()
+    found = trainer_for(model, data, tmp_path).sample_losses(model, padded(data))
+    torch.testing.assert_close(found, torch.stack([model(**padded([item])).loss for item in data]))
+
+
 def test_the_trainers_seed_does_not_fix_dropout_and_a_checkpoint_does_not_count_tokens(tmp_path):
     start, data, found, states = gpt2(), texts(), [], []
     start.transformer.drop.p = 0.5

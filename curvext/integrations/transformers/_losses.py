@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from curvext._engine.base.errors import UnsupportedError
+from curvext._engine.base.torch.modes import unintercepted
 from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext._engine.hooks import disable
 from curvext.integrations.transformers._head import losses_from_head
-from curvext.integrations.transformers._made_up import Outline, made_up
+from curvext.integrations.transformers._made_up import Column, Outline, made_up, outline_of
 from curvext.integrations.transformers._rows import IGNORED, Rows
 from curvext.privacy._snapshot import leaving_no_trace
 
@@ -29,7 +31,7 @@ class OwnLoss:
         self._found: dict[frozenset, _Finding | None] = {}
 
     def __call__(self, model: nn.Module, rows: Rows) -> Tensor:
-        finding = self._found.get(_inputs_of(rows))
+        finding = self._finding(model, rows)
         if finding == _Finding(_next_tokens, needs_labels=False):
             terms = next_token_losses(model, rows, rows["labels"], self._smoothing)
             return _mean_over_scored(terms, _shifted(_on_all_positions(rows["labels"], terms)), rows)
@@ -50,17 +52,23 @@ class OwnLoss:
             )
         return loss.reshape(1)
 
-    def knows(self, rows: Rows) -> bool:
-        return "labels" not in rows or _inputs_of(rows) in self._found
-
-    @torch.no_grad()
-    def learn(self, model: nn.Module, outline: Outline) -> None:
-        key = frozenset((column.name, column.dtype) for column in outline if column.name not in _OF_THE_JOINT)
+    def _finding(self, model: nn.Module, rows: Rows) -> "_Finding | None":
+        inputs = {name: value for name, value in rows.items() if not isinstance(value, bool)}  # Such as `use_cache`.
+        if "labels" not in inputs or (outline := outline_of([Rows(inputs, rows.owners)])) is None:
+            return None
+        key = frozenset((name, dtype) for name, dtype, *_ in outline if name not in ("attention_mask", "position_ids"))
         if key not in self._found:
             self._found[key] = None
-            # The model may not take made-up values.
-            with evaluation_mode(model), leaving_no_trace(model), suppress(Exception):
-                self._found[key] = self._find(model, _of_any_length(outline))
+            with (
+                unintercepted(),
+                disable(),
+                torch.no_grad(),
+                evaluation_mode(model),
+                leaving_no_trace(model),
+                suppress(Exception),  # The model may not take made-up values.
+            ):
+                self._found[key] = self._find(model, _of_one_item(outline, rows.count))
+        return self._found[key]
 
     def _find(self, model: nn.Module, outline: Outline) -> "_Finding | None":
         rows = self._place(made_up(outline, _LENGTHS[0], 0, model))
@@ -85,15 +93,8 @@ class _Finding(NamedTuple):
     needs_labels: bool
 
 
-_OF_THE_JOINT = "attention_mask", "position_ids"
-
-
-def _inputs_of(rows: Rows) -> frozenset:
-    return frozenset((k, v.dtype) for k, v in rows.items() if isinstance(v, Tensor) and k not in _OF_THE_JOINT)
-
-
-def _of_any_length(outline: Outline) -> Outline:
-    """Texts get lengths of our choice, so that the item that gave the outline decides nothing."""
+def _of_one_item(outline: Outline, count: int) -> Outline:
+    """Texts get lengths of our choice, so that the batch that gave the outline decides nothing."""
     main = outline[0]
     length = main.shape[1:2] if main.name.endswith("input_ids") else None
 
@@ -102,7 +103,10 @@ def _of_any_length(outline: Outline) -> Outline:
             return len(shape) == 2 and not dtype.is_floating_point and length is not None
         return shape[1:2] == length
 
-    return tuple(column._replace(varies=is_text(*column[:3])) for column in outline)
+    return tuple(
+        Column(name, dtype, (max(shape[0] // count, 1), *shape[1:]), is_text(name, dtype, shape))
+        for name, dtype, shape, _ in outline
+    )
 
 
 def _has_auxiliary_loss(output: Any) -> bool:

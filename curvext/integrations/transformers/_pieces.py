@@ -17,7 +17,7 @@ from curvext.integrations.transformers._made_up import outline_of
 from curvext.integrations.transformers._rows import Joint, Rows, can_be_packed, joined
 from curvext.privacy import PrivacyEngine
 from curvext.privacy._clipping import clipped_gradient, clipped_sums
-from curvext.privacy._separation import MixedLosses
+from curvext.privacy._separation import MixedLosses, require_no_side_channel
 from curvext.privacy._shards import group_of, local, stored_parameters
 from curvext.privacy._snapshot import leaving_no_trace
 
@@ -57,7 +57,7 @@ class Pieces:
     ) -> None:
         self._engine, self._model, self._losses, self._place = engine, model, losses, place
         self._size, self._packing = size, packing
-        self.placement = group_of(model)
+        self._ranks = group_of(model)
         self.joints = Joints(model, self._gradient, size, is_casting)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self._takes_mask = "attention_mask" in inspect.signature(base.forward).parameters
@@ -65,10 +65,11 @@ class Pieces:
 
     def run(self, piece: list[Sample], may_join: bool, any_item: Callable[[], Rows]) -> list[Tensor]:
         """Return the samples' losses. `any_item` serves a rank that must take part in a pass and has no sample."""
+        require_no_side_channel(self._model, 1)  # Before a forward pass can leave data in it.
         passes = self._passes(piece) if may_join else [_Pass([sample], None) for sample in piece]
-        if self.placement is None:
+        if self._ranks is None:
             return [self._run(each) for each in passes]
-        fitting = gather([len(each.samples[0]) == 1 or bool(each.joint) for each in passes], self.placement)
+        fitting = gather([len(each.samples[0]) == 1 or bool(each.joint) for each in passes], self._ranks)
         if not all(chain(*fitting)):
             raise UnsupportedError(
                 "Under FSDP all rows of a person go through the model in one batch, but this model or loss treats a "
@@ -173,7 +174,7 @@ class Pieces:
         """Return some thousand entries of the sum of the items' gradients, for each parameter."""
         parameters = [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
         with leaving_no_trace(self._model):
-            if len(items) == 1 and self.placement is None:
+            if len(items) == 1 and self._ranks is None:
                 sums = clipped_gradient(self._item_losses(self._joined(items, joint)), parameters, "flat", _UNBOUNDED)
             else:
                 losses = self._sample_losses(_Pass([[item] for item in items], joint))

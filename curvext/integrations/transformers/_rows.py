@@ -35,7 +35,9 @@ class Rows(dict[str, Any]):
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> "Rows":
         """Any other mapping has an item in each row."""
-        return batch if isinstance(batch, Rows) else cls(batch)
+        if isinstance(batch, Rows):
+            return batch
+        return cls({key: batch[key] for key in sorted(batch, key=lambda key: key != "input_ids")})
 
     @property
     def main(self) -> Tensor:

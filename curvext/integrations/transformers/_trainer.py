@@ -4,7 +4,6 @@ import json
 import math
 import sys
 from collections.abc import Callable, Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,9 +16,8 @@ from transformers.trainer_utils import RemoveColumnsCollator, TrainOutput, get_l
 
 from curvext._engine.base.arguments import positive_integer
 from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group, gather
+from curvext._engine.base.ranks import Group
 from curvext.integrations.transformers._losses import OwnLoss
-from curvext.integrations.transformers._made_up import outline_of
 from curvext.integrations.transformers._people import People
 from curvext.integrations.transformers._pieces import Pieces
 from curvext.integrations.transformers._rows import Rows, one_item, require_unpacked
@@ -107,10 +105,7 @@ class PrivateTrainer(Trainer):
             batch: Its inputs, with the items' rows in order. `batch.sums(terms)` adds up `[rows, positions]` terms to
                 `[N]`, also where an item has several rows or a packed row has several items.
         """
-        rows = Rows.of(batch)
-        if self.engine is None and (outline := outline_of([rows])):  # In training, the ranks learn it together.
-            self._own_loss.learn(model, tuple(column._replace(shape=(1, *column.shape[1:])) for column in outline))
-        return self._own_loss(model, rows)
+        return self._own_loss(model, Rows.of(batch))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As for `Trainer`. The privacy spent goes on from the checkpoint, or else from this trainer's last run."""
@@ -215,10 +210,6 @@ class PrivateTrainer(Trainer):
 
     def _run(self, piece: list) -> list[Tensor]:
         drawn = [list(map(self._collated, sample if self._user_column else [sample])) for sample in piece]
-        new = {outline_of([rows]): None for sample in drawn for rows in sample if not self._own_loss.knows(rows)}
-        for outline in filter(None, chain(*gather(list(new), self._pieces.placement))):
-            with self.compute_loss_context_manager():
-                self._own_loss.learn(self.model, outline)
         return self._pieces.run(drawn, self._joins_items, lambda: self._collated(self.train_dataset[0]))
 
     def _collated(self, item: Any) -> Rows:
@@ -235,7 +226,7 @@ class PrivateTrainer(Trainer):
 
     def _losses(self, rows: Rows) -> Tensor:
         with self.compute_loss_context_manager():
-            return self.sample_losses(self.model, rows)
+            return self.sample_losses(self.model, Rows(rows, rows.owners))
 
     def _require_private_settings(self) -> None:
         for cause in (cause for cause, applies in self._refusals().items() if applies):
