@@ -33,7 +33,7 @@ from curvext.privacy._compiled import CompiledPiece
 from curvext.privacy._factors import FactorHistory, factors_of
 from curvext.privacy._loader import sample_rate
 from curvext.privacy._noise import noisy_means
-from curvext.privacy._randomness import drawing_from, fresh_secret, require_generator, stream
+from curvext.privacy._randomness import fresh_secret, require_generator, stream
 from curvext.privacy._separation import require_no_side_channel
 from curvext.privacy._shards import group_around, group_of, local, stored_parameters, unwrapped
 from curvext.privacy._stepping import Gate
@@ -99,11 +99,13 @@ class PrivacyEngine:
         self._count, self._factors = 0, FactorHistory()
         if (noise_multiplier is None) == (epsilon is None) or (epsilon is not None and None in (delta, steps)):
             raise ValueError("Give either noise_multiplier, or else all of epsilon, delta and steps.")
-        self.noise_multiplier = self._noise_for_the_rest() if noise_multiplier is None else noise_multiplier
+        noise = self._noise_for_the_rest() if noise_multiplier is None else noise_multiplier
+        self._noise_multiplier = _number("noise_multiplier", noise, may_be_zero=True)
         self._group = group_of(model) if group is None else group
         self._model, self._seeks_group = unwrapped(model), True
         self._gate, earlier = Gate.before(optimizer, self._model, self._release)
-        self._watcher = Watcher(extend(self._model), stream(fresh_secret(generator), "forward", _rank()))
+        source = stream(fresh_secret(generator), "forward", _rank())
+        self._watcher = Watcher(extend(self._model), source, has_secret=self._noise_multiplier > 0)
         if earlier is not None:
             self.load_state_dict(earlier.__self__.state_dict())  # type: ignore[attr-defined]
 
@@ -130,6 +132,7 @@ class PrivacyEngine:
     @noise_multiplier.setter
     def noise_multiplier(self, value: float) -> None:
         self._noise_multiplier = _number("noise_multiplier", value, may_be_zero=True)
+        self._watcher.has_secret = self._noise_multiplier > 0
 
     def backward(self, losses: Tensor) -> None:
         """Add the clipped gradients of some samples to the batch. `.grad` is left alone, and an error adds nothing.
@@ -159,7 +162,7 @@ class PrivacyEngine:
         piece = CompiledPiece(self._model, loss_fn, self._clip, self._add, options)
 
         def backward(inputs: Any, targets: Any = None) -> Tensor:
-            with drawing_from(self._watcher.source, {next(self._model.parameters()).device}):
+            with self._watcher.secretly({next(self._model.parameters()).device}):
                 losses = piece(inputs, targets)
             self._count += len(losses)
             return losses

@@ -32,7 +32,7 @@ Factors = tuple[tuple[str, ...], list[Factor | None]]  # The operations of a los
 
 
 def factors_of(graph: ModelGraph, plan: Plan) -> Factors:
-    ops = plan.derived(_candidates)
+    ops = plan.derived(_candidates, lasts=True)
     with KeepRecomputed():
         return tuple(op.kind for op in ops), [_factor(graph, op, is_whole, plan.n) for op, is_whole in ops.items()]
 

@@ -23,7 +23,8 @@ def tables_of(model: nn.Module, with_parameters: bool) -> list[Table]:
 
 def stamps(tables: list[Table]) -> list[tuple[int, int]]:
     """Return what changes with a write, unless that goes through `.data`. It is quick enough for every pass."""
-    return [(id(t), version_of(t)) for table in tables for t in table.values() if t is not None and not is_lazy(t)]
+    tensors = [tensor for table in tables for tensor in table.values() if tensor is not None]
+    return [(id(t), version_of(t)) for t in tensors if type(t) is nn.Parameter or not is_lazy(t)]
 
 
 class Snapshot:

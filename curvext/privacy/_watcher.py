@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Collection
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -29,7 +29,7 @@ from curvext.privacy._rerun import Rerun
 from curvext.privacy._snapshot import Snapshot, Table, stamps, tables_of
 
 _PASSES_TO_LOOK_AGAIN = {16**power for power in range(1, 10)}  # Weights change, and with them what can be seen.
-_MOST_ATTEMPTS = 4  # At an experiment that shows nothing.
+_MOST_ATTEMPTS = 2  # At an experiment that shows nothing.
 
 
 @dataclass
@@ -78,10 +78,14 @@ class _WatchedCall:
 
 
 class Watcher:
-    """The model's marks refer to it weakly, so it ends with its engine."""
+    """The model's marks refer to it weakly, so it ends with its engine.
 
-    def __init__(self, model: nn.Module, source: np.random.Generator) -> None:
-        self._model, self.source = model, source
+    Attributes:
+        has_secret: False leaves the random numbers to the user's seed. A step without noise has nothing to hide.
+    """
+
+    def __init__(self, model: nn.Module, source: np.random.Generator, has_secret: bool) -> None:
+        self._model, self._source, self.has_secret = model, source, has_secret
         self._tried: dict[tuple, _Tried] = {}
         self._running: dict[Recorder, _WatchedCall] = {}
         self._waiting: deque[_WatchedCall] = deque(maxlen=8)
@@ -91,7 +95,7 @@ class Watcher:
             watch_always(model, self)
 
     def __reduce__(self) -> tuple:
-        return Watcher, (self._model, self.source)
+        return Watcher, (self._model, self._source, self.has_secret)
 
     def begin(self, recorder: Recorder, module: nn.Module, args: tuple, kwargs: dict) -> None:
         if is_tracing() or not torch.is_grad_enabled():
@@ -114,7 +118,10 @@ class Watcher:
             stamps(tables),
             self._snapshot() if is_due and not any(map(is_lazy, self._model.parameters())) else None,
         )
-        watched.exits.enter_context(drawing_from(self.source, devices))
+        watched.exits.enter_context(self.secretly(devices))
+
+    def secretly(self, devices: Collection[torch.device]) -> AbstractContextManager:
+        return drawing_from(self._source, devices) if self.has_secret else nullcontext()
 
     def end(self, recorder: Recorder, output: Any) -> None:
         if (watched := self._running.pop(recorder, None)) is None:

@@ -1,7 +1,6 @@
 """The property that the guarantee rests on: a sample moves the sum by at most `max_norm`."""
 
 import zlib
-from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -10,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from curvext import UnsupportedError
-from curvext.privacy import _watcher
 from test import devices
 from test.privacy.support import CLIPPINGS, clipped, private, released
 from test.problems import PROBLEMS, build
@@ -20,12 +18,11 @@ pytestmark = [pytest.mark.no_default_device, pytest.mark.filterwarnings("ignore:
 HOSTILE = [1.0, 0.0, 1e-30, 1e4, 1e18, 1e30, -3e38, torch.inf, -torch.inf, torch.nan]
 
 
-def test_each_problem_gives_its_clipped_sum(trial, request, monkeypatch):
+def test_each_problem_gives_its_clipped_sum(trial, request):
     """The losses are linear in the predictions, with the slopes of the problem's own."""
     reference, problem = trial.reference, trial.problem
     if (name := request.node.callspec.id) == "log_softmax_inside_the_model":
         pytest.skip("Its predictions are not what the model returns.")
-    monkeypatch.setattr(_watcher, "drawing_from", lambda *_: nullcontext())  # The reference has the seed's masks.
     clipping = CLIPPINGS[zlib.crc32(name.encode()) % 3]
     limit = 0.9 * float(reference.gradients.norm(dim=1).mean()) or 1.0
     problem.model.zero_grad()

@@ -254,7 +254,9 @@ def seed_all():
 
 def in_the_model(generator):
     found = []
-    engine, _ = private(model := headed(lambda x: (found.append(draws()), x)[1]), generator=generator)
+    engine, _ = private(
+        model := headed(lambda x: (found.append(draws()), x)[1]), generator=generator, noise_multiplier=1.0
+    )
     seed_all()
     engine.backward(losses_of(model(torch.ones(N, C))))
     return found[0]
