@@ -37,7 +37,7 @@ class Joints:
         self, model: nn.Module, gradient: Callable[[Sequence[Rows], Joint], Tensor], most: int, is_casting: bool
     ) -> None:
         self._model, self._gradient, self._most = model, gradient, most
-        self._placement = group_of(model)  # Sharded ranks must all make the same passes.
+        self._ranks = group_of(model)  # Sharded ranks must all make the same passes.
         parameters = list(model.parameters())
         if is_casting or any(p.is_floating_point() and p.dtype.itemsize < 4 for p in parameters):
             self._rounding = 0.1  # By how much a gradient may differ between two shapes of batch.
@@ -52,8 +52,8 @@ class Joints:
 
     def find(self, wanted: Sequence[tuple[Outline | None, bool]]) -> list[Joint | None]:
         """Return a joint that holds for each outline, which is given with whether to try packing."""
-        everyones = [[self._first_that_holds(*each) for each in own] for own in gather(wanted, self._placement)]
-        return everyones[0 if self._placement is None else self._placement.rank()]
+        everyones = [[self._first_that_holds(*each) for each in own] for own in gather(wanted, self._ranks)]
+        return everyones[0 if self._ranks is None else self._ranks.rank()]
 
     def _first_that_holds(self, outline: Outline | None, packs: bool) -> Joint | None:
         if outline is None:
@@ -100,5 +100,5 @@ class Joints:
 
     def _agree(self, whole: Tensor, parts: list[Tensor]) -> bool:
         squares = torch.stack([whole - sum(parts), *parts]).square().sum(1)
-        error, *sizes = torch.tensor(gather(squares.tolist(), self._placement), device="cpu").sum(0).sqrt().tolist()
+        error, *sizes = torch.tensor(gather(squares.tolist(), self._ranks), device="cpu").sum(0).sqrt().tolist()
         return error < self._rounding * max(sizes)
