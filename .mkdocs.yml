@@ -56,6 +56,7 @@ nav:
       - A stored index: attribution.md
       - "Example: flipped labels": examples/influence.md
       - "Example: tracing a sentence": examples/attribution.md
+  - Watch a training run: monitor.md
   - Use curvature:
       - K-FAC optimizer: optimizer.md
       - Kronecker algebra: kronecker.md

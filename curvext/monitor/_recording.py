@@ -1,0 +1,109 @@
+"""A model is extended, and kept from the compiler, only for the steps that are watched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from curvext._engine.base.torch.callers import is_inside_compiled_call
+from curvext._engine.base.torch.state import without_compiler
+from curvext._engine.base.torch.wrappers import uncompiled
+from curvext._engine.hooks import extend, unextend
+from curvext._engine.samples.record.marks import MARK
+
+# The compiler's stance belongs to the process, and the steps of two models may overlap in any order.
+_holders: set[object] = set()
+_stance = ExitStack()
+
+
+def _hold_compiler(holder: object) -> None:
+    if not _holders:
+        _stance.enter_context(without_compiler())
+    _holders.add(holder)
+
+
+def _release_compiler(holder: object) -> None:
+    _holders.discard(holder)
+    if not _holders:
+        _stance.close()
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    _hold_compiler(holder := object())
+    try:
+        yield
+    finally:
+        _release_compiler(holder)
+
+
+def wrapped_by(model: nn.Module) -> list[nn.Module]:
+    """Return the model and each one inside its wrappers, the plain one last."""
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else uncompiled(model)
+    return [model] if inner is model else [model, *wrapped_by(inner)]
+
+
+class _Hook:
+    """Calls a function. A copy does nothing, so the model can be saved at any time."""
+
+    def __init__(self, function: Callable[[], None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        if not torch.compiler.is_compiling() and self._function:
+            self._function()
+
+    def __reduce__(self) -> tuple:
+        return _Hook, ()
+
+
+class Recording:
+    """Between `start` and `stop`, the model's forward passes can be followed.
+
+    The compiler is off only while the model runs. But if compiled code calls the model, that is too late, and it is
+    off throughout. The first call tells which.
+    """
+
+    def __init__(self, model: nn.Module, batch_dim: int | None) -> None:
+        self._model, self._batch_dim = model, batch_dim
+        self._undo = ExitStack()
+        self._has_compiled_caller: bool | None = None
+
+    def start(self) -> None:
+        self._extend(wrapped_by(self._model)[-1])
+        self._undo.enter_context(self._model.register_forward_pre_hook(_Hook(self._enter), prepend=True))
+        self._undo.enter_context(self._model.register_forward_hook(_Hook(self._leave), always_call=True))
+        if self._has_compiled_caller is not False:
+            _hold_compiler(self)
+
+    def stop(self) -> None:
+        self._undo.close()
+        self._has_compiled_caller = bool(self._has_compiled_caller)
+        _release_compiler(self)
+
+    def _extend(self, model: nn.Module) -> None:
+        parts = list(model.modules())
+
+        def marks() -> list:
+            return [vars(part).get(MARK) for part in parts]
+
+        def unextend_unless_extended_since(ours: list) -> None:
+            if all(map(is_, marks(), ours)):
+                unextend(model)
+
+        is_plain = not any(marks())
+        extend(model, batch_dim=self._batch_dim)
+        if is_plain:
+            self._undo.callback(unextend_unless_extended_since, marks())
+
+    def _enter(self) -> None:
+        if torch.is_grad_enabled():
+            self._has_compiled_caller = self._has_compiled_caller or is_inside_compiled_call()
+            _hold_compiler(self)
+
+    def _leave(self) -> None:
+        if self._has_compiled_caller is False:
+            _release_compiler(self)
