@@ -13,6 +13,7 @@ from operator import call, is_
 from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_frame, get_compile_id
@@ -57,7 +58,6 @@ class Guards:
 
     def __init__(self, function: Callable[[Any, Any], Any], batch: Any, state: Any) -> None:
         self._state = state
-        self._arrays: list[tuple[torch.Tensor, bytes]] = []
         logs = {method for name, method in vars(logging.Logger).items() if name.startswith(_LOGGING)}
         code, scope, generator = function.__code__, {"batch": batch, "state": state}, random.getstate()
         namespace = dict(function.__globals__)  # Dynamo writes to it.
@@ -79,21 +79,19 @@ class Guards:
         finally:
             random.setstate(generator)
         self._lookups = _Lookups([*self._met, *self._checks.kept], self._codes)
+        self._arrays = [(each, each.tobytes()) for each in self._checks.kept if isinstance(each, np.ndarray)]
         self._met.clear()  # The batch is among them.
 
     def hold(self, batch: Any) -> bool:
         if not self._checks.guard_manager.check({"batch": batch, "state": self._state}):
             return False
-        return self._lookups.hold() and all(array.numpy().tobytes() == content for array, content in self._arrays)
+        return self._lookups.hold() and all(array.tobytes() == content for array, content in self._arrays)
 
     def _inspect(self, graph: torch.fx.GraphModule, inputs: list) -> torch.fx.GraphModule:
         """Stand in for a back end, and guard what Dynamo would hand to its graph or replay after it."""
         output = InstructionTranslator.current_tx().output
         if output.random_calls:
             raise Untraceable("it draws random numbers from Python")
-        for argument, tensor in zip(output.graphargs, inputs):
-            if isinstance(argument.source, NumpyTensorSource):
-                self._arrays.append((tensor, tensor.numpy().tobytes()))
         classes = [s for s, each in output.variable_tracker_cache.items() if type(each) is UserDefinedClassVariable]
         for source in (*output.input_source_to_var, *classes):
             source = source.base if isinstance(source, NumpyTensorSource) else source
@@ -156,8 +154,9 @@ class _Checks(CheckFunctionManager):
 
 
 def _explained(error: Exception) -> Untraceable:
-    if isinstance(cause := getattr(error, "inner_exception", None), Untraceable):
+    if isinstance(cause := getattr(error, "inner_exception", error), Untraceable):
         return cause
     frames = getattr(error, "real_stack", None)
     place = f" {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else " it"
-    return Untraceable(f"Dynamo cannot follow{place} ({str(error).strip().splitlines()[0][:200]})")
+    reason = str(cause).strip().partition("\n")[0][:200]
+    return Untraceable(f"Dynamo cannot follow{place} ({reason})")
