@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from curvext._engine.base.arguments import fraction, positive_integer
@@ -142,7 +143,7 @@ class Monitor:
                 self._watched = WatchedStep(self._model, self._scaler, self._allow_coupling)
 
     def _after_step(self, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # The user has compiled the optimizer's step.
+        if is_dynamo_compiling():  # The user has compiled the optimizer's step.
             torch.compiler.disable(self._end_step)()
         else:
             self._end_step()

@@ -1,8 +1,8 @@
 """A model is extended, and kept from the compiler, only for the steps that are watched."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import is_
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from curvext._engine.base.torch.callers import is_inside_compiled_call
 from curvext._engine.base.torch.state import without_compiler
 from curvext._engine.base.torch.wrappers import uncompiled
-from curvext._engine.hooks import extend, unextend
+from curvext._engine.hooks import extend
 from curvext._engine.samples.record.marks import MARK
 
 # The compiler's stance belongs to the process, and the steps of two models may overlap in any order.
@@ -60,6 +60,49 @@ class _Hook:
         return _Hook, ()
 
 
+class _Loan:
+    """Extends a plain model again and again, unless the user does so for good.
+
+    In between its marks and hooks are set aside. In a deep model, making them anew costs more than a step.
+    """
+
+    def __init__(self, model: nn.Module, batch_dim: int | None) -> None:
+        self._model, self._batch_dim = model, batch_dim
+        self._parts: list[nn.Module] = []
+        self._marks: list = []
+        self._entries: list[tuple[dict, Any, Any]] = []  # Each table, key and value that `extend` has written.
+        self._first: list[tuple[OrderedDict, int]] = []  # The hooks that run before the user's.
+
+    def __enter__(self) -> None:
+        parts = list(self._model.modules())
+        if any(MARK in vars(part) for part in parts):
+            extend(self._model, batch_dim=self._batch_dim)
+            self._parts, self._entries = [], []
+        elif parts != self._parts:
+            self._extend(parts)
+        else:
+            for table, key, value in self._entries:
+                table[key] = value
+            for table, key in self._first:
+                table.move_to_end(key, last=False)
+
+    def _extend(self, parts: list[nn.Module]) -> None:
+        extend(self._model, batch_dim=self._batch_dim)
+        self._parts, self._marks = parts, [vars(part).get(MARK) for part in parts]
+        self._entries = [(vars(part), MARK, mark) for part, mark in zip(parts, self._marks) if mark]
+        for handle in (handle for mark in self._marks if mark for handle in mark.handles):
+            tables = (reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref))
+            self._entries += [(table, handle.id, table[handle.id]) for table in tables]
+        self._first = [(mark.handles[0].hooks_dict_ref(), mark.handles[0].id) for mark in self._marks if mark]
+
+    def __exit__(self, *error: object) -> None:
+        if all(vars(part).get(MARK) is mark for part, mark in zip(self._parts, self._marks)):
+            for table, key, _ in self._entries:
+                table.pop(key, None)
+        else:
+            self._parts = []
+
+
 class Recording:
     """Between `start` and `stop`, the model's forward passes can be followed.
 
@@ -68,12 +111,12 @@ class Recording:
     """
 
     def __init__(self, model: nn.Module, batch_dim: int | None) -> None:
-        self._model, self._batch_dim = model, batch_dim
+        self._model, self._loan = model, _Loan(wrapped_by(model)[-1], batch_dim)
         self._undo = ExitStack()
         self._has_compiled_caller: bool | None = None
 
     def start(self) -> None:
-        self._extend(wrapped_by(self._model)[-1])
+        self._undo.enter_context(self._loan)
         self._undo.enter_context(self._model.register_forward_pre_hook(_Hook(self._enter), prepend=True))
         self._undo.enter_context(self._model.register_forward_hook(_Hook(self._leave), always_call=True))
         if self._has_compiled_caller is not False:
@@ -83,21 +126,6 @@ class Recording:
         self._undo.close()
         self._has_compiled_caller = bool(self._has_compiled_caller)
         _release_compiler(self)
-
-    def _extend(self, model: nn.Module) -> None:
-        parts = list(model.modules())
-
-        def marks() -> list:
-            return [vars(part).get(MARK) for part in parts]
-
-        def unextend_unless_extended_since(ours: list) -> None:
-            if all(map(is_, marks(), ours)):
-                unextend(model)
-
-        is_plain = not any(marks())
-        extend(model, batch_dim=self._batch_dim)
-        if is_plain:
-            self._undo.callback(unextend_unless_extended_since, marks())
 
     def _enter(self) -> None:
         if torch.is_grad_enabled():

@@ -87,7 +87,7 @@ class WatchedStep:
             with self._extract(_SquaredNorms(), _Total(inf)):
                 backward()
             for name, total in _taken(trainable, _Total.savefield).items():
-                self._sums[name] = self._sums[name] + total if name in self._sums else total
+                self._add_to_sum(name, total)
         if squares := _taken(trainable, _SquaredNorms.savefield):
             self._pieces.append(Piece(list(squares), _on_host(list(squares.values())), ids))
 
@@ -97,9 +97,9 @@ class WatchedStep:
 
         def take(name: str, gradient: Tensor | None) -> None:
             if gradient is not None:
-                term = gradient.detach().to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
-                term = term if scale == 1 else term / scale
-                self._sums[name] = self._sums[name] + term if name in self._sums else term
+                # A copy, since autograd makes `.grad` of this memory.
+                term = gradient.detach().to_dense().to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
+                self._add_to_sum(name, term if scale == 1 else term.div_(scale))
 
         warnings.filterwarnings("error", _PENALTY)
         try:
@@ -113,6 +113,9 @@ class WatchedStep:
                 raise
             return False
         return True
+
+    def _add_to_sum(self, name: str, term: Tensor) -> None:
+        self._sums[name] = self._sums[name].add_(term) if name in self._sums else term
 
     @torch.no_grad()
     def measure(self, group: Group) -> Measurement | None:

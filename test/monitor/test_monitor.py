@@ -85,7 +85,7 @@ def test_the_mean_gradient_is_that_of_the_samples_alone(disturbance):
     for each, backward in ((model, monitor.backward), (twin, torch.Tensor.backward)):
         if disturbance == "a hook":
             each[0].weight.register_hook(torch.zeros_like)
-        for part in (slice(2), slice(2, None)):
+        for part in [slice(None)] if disturbance == "clipping" else [slice(2), slice(2, None)]:
             decay = each[0].weight.square().sum() if disturbance == "weight decay" else 0
             backward(sample_losses(each(x[part]), y[part]).sum() + decay)
     assert_close(weight.grad, twin[0].weight.grad)
@@ -250,6 +250,21 @@ def test_the_users_own_extraction_and_copies_are_left_alone():
         optimizer.step()
         assert_close(model[0].bias.batch_l2, norms)
     assert len(monitor.history) == 1
+
+
+def test_a_model_that_changes_between_watched_steps():
+    model = mlp()
+    monitor, optimizer = watching(model, every=2)
+    changes = {
+        1: lambda: model.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+        3: lambda: model.append(nn.Linear(3, 3)),
+    }
+    for step in range(5):
+        changes.get(step, list)()
+        rows = take_step(model, monitor, optimizer)
+        if step % 2 == 0:
+            assert_describes(monitor.history[-1], rows)
+    assert sum(map(sum, hook_counts(model))) == 1
 
 
 def said_in(function):
