@@ -81,7 +81,8 @@ class Monitor:
         require_scaler(scaler)
         self.history: list[dict[str, float]] = []
         self.outliers: dict[int, list[Outlier]] = {}
-        self._every, self._step = positive_integer("every", every), start
+        self._every: float = positive_integer("every", every)
+        self._step = start
         self._model, self._group = wrapped_by(model)[-1], _group_of(model) if group is None else group
         self._scaler, self._allow_coupling = scaler if scaler and scaler.is_enabled() else None, allow_coupling
         self._noise = NoiseScale(fraction("smoothing", smoothing))
@@ -91,7 +92,8 @@ class Monitor:
         self._said: set[str] = set()
         self._hook = inner.register_step_post_hook(self._after_step)
         weakref.finalize(self, self._recording.stop)
-        self._begin_step()
+        if start % every == 0:
+            self._begin()
 
     @property
     def is_watching(self) -> bool:
@@ -133,38 +135,36 @@ class Monitor:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _begin_step(self) -> None:
-        if self._step % self._every == 0:
-            try:
-                self._recording.start()
-            except UnsupportedError as refusal:
-                self._give_up(str(refusal))
-            else:
-                self._watched = WatchedStep(self._model, self._scaler, self._allow_coupling)
-
     def _after_step(self, *_: Any) -> None:
         if is_dynamo_compiling():  # The user has compiled the optimizer's step.
-            torch.compiler.disable(self._end_step)()
-        else:
-            self._end_step()
+            torch.compiler.disable(self._after_step)()
+        elif self._has_pieces:  # The hook fires again for an optimizer that calls `super().step()`.
+            self._has_pieces = False
+            if self._watched:
+                self._finish(self._watched)
+            self._step += 1
+            if self._step % self._every == 0:
+                self._begin()
 
-    def _end_step(self) -> None:
-        if not self._has_pieces:  # The hook fires again for an optimizer that calls `super().step()`.
+    def _begin(self) -> None:
+        try:
+            self._recording.start()
+        except UnsupportedError as refusal:
+            self._give_up(str(refusal))
+        else:
+            self._watched = WatchedStep(self._model, self._scaler, self._allow_coupling)
+
+    def _finish(self, watched: WatchedStep) -> None:
+        self._watched = None
+        self._recording.stop()
+        measurement = watched.measure(self._group)
+        if watched.failure:
+            self._give_up(watched.failure)
             return
-        self._has_pieces = False
-        if watched := self._watched:
-            self._watched = None
-            self._recording.stop()
-            measurement = watched.measure(self._group)
-            if watched.failure:
-                self._give_up(watched.failure)
-                return
-            for remark in watched.remarks:
-                self._say_once(str(remark.message), remark.category)
-            if measurement and (self._scaler is None or math.isfinite(measurement.mean_norm)):
-                self._note(measurement)
-        self._step += 1
-        self._begin_step()
+        for remark in watched.remarks:
+            self._say_once(str(remark.message), remark.category)
+        if measurement and (self._scaler is None or math.isfinite(measurement.mean_norm)):
+            self._note(measurement)
 
     def _note(self, measurement: Measurement) -> None:
         spread, self.outliers[self._step] = measurement.spread()
@@ -184,7 +184,8 @@ class Monitor:
             warn(message, category)
 
     def _give_up(self, cause: str) -> None:
-        self.close()
+        self._every = math.inf  # The hook stays, since the optimizer is going through its hooks.
+        self._recording.stop()
         warn(f"{CANNOT_WATCH} {cause}")
 
 

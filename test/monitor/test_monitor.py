@@ -45,6 +45,7 @@ def train(model, steps, watches, called=None, **options):
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     monitor = Monitor(model, optimizer, **options) if watches else None
+    optimizer.register_step_post_hook(lambda *_: None)  # It comes after the monitor's.
     for _ in range(steps):
         optimizer.zero_grad()
         for x, y in (batch(), batch()):
