@@ -56,6 +56,12 @@ class Experiment:
         if plain is None:
             self._rerun.needs_graph = True  # The model may take derivatives itself.
             plain = self._outcome({})
+        if plain is None and self._n > 1:
+            raise UnsupportedError(
+                f"The engine repeats the call of {self._name}, with a copy of its arguments, to see that the samples "
+                f"stay apart. That failed with {self._rerun.failure}. Pass arguments that can be copied and that the "
+                "call does not use up, or use pieces of one sample."
+            )
         if plain is None:
             return False
         self._plain, self._saved = plain, self._start.saved()

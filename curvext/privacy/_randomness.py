@@ -12,7 +12,8 @@ import torch
 
 _WORDS = 624  # Of a Mersenne twister, which torch, NumPy and Python all use on the host.
 _TWISTER_WORDS = slice(24, 24 + 8 * _WORDS)  # Where a CPU generator's stored state has them, eight bytes each.
-_UNSEEDED = torch.Generator("cpu")
+_UNSEEDED, _SEEDED = torch.Generator("cpu"), torch.Generator("cpu").manual_seed(0)
+_NUMPYS = np.random.MT19937()  # Swapping it in is much quicker than saving and restoring a state.
 
 
 def require_generator(generator: object) -> None:
@@ -48,10 +49,14 @@ def stream(secret: list[int], *labels: int | str) -> np.random.Generator:
 def torch_generator(source: np.random.Generator, device: torch.device) -> torch.Generator:
     generator = torch.Generator(device).manual_seed(int(source.integers(2**63)))
     if device.type == "cpu":  # It keeps 32 bits of a seed, so steps would repeat and an attacker could try them all.
-        state = generator.get_state()
-        state.numpy()[_TWISTER_WORDS] = source.integers(2**32, size=_WORDS, dtype=np.uint64).view(np.uint8)
-        generator.set_state(state)
+        generator.set_state(_twister_state(source.integers(2**32, size=_WORDS, dtype=np.uint64)))
     return generator
+
+
+def _twister_state(words: np.ndarray) -> torch.Tensor:
+    state = _SEEDED.get_state()
+    state.numpy()[_TWISTER_WORDS] = words.view(np.uint8)
+    return state
 
 
 @contextmanager
@@ -61,18 +66,20 @@ def drawing_from(source: np.random.Generator, devices: Collection[torch.device])
     Under a known seed, one added sample shifts the draws of all the others, and the state counts the numbers drawn.
     """
     accelerators = _accelerators(devices)
-    on_host, in_numpy, in_python = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
+    on_host, in_numpy, in_python = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
     on_devices = [module.get_rng_state(device) for device, module in accelerators]
     try:
-        torch.set_rng_state(torch_generator(source, torch.device("cpu")).get_state())
-        np.random.seed(source.integers(2**32, size=8))
-        random.seed(source.bytes(32))
+        words = source.bit_generator.random_raw(_WORDS + 16) >> 32
+        torch.set_rng_state(_twister_state(words[:_WORDS]))
+        np.random.set_bit_generator(_NUMPYS)
+        np.random.seed(words[-16:-8].view(np.int64))
+        random.seed(words[-8:].tobytes())
         for device, module in accelerators:
             module.set_rng_state(torch_generator(source, device).get_state(), device)
         yield
     finally:
         torch.set_rng_state(on_host)
-        np.random.set_state(in_numpy)
+        np.random.set_bit_generator(in_numpy)
         random.setstate(in_python)
         for (device, module), state in zip(accelerators, on_devices):
             module.set_rng_state(state, device)

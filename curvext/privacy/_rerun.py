@@ -45,6 +45,7 @@ class Rerun:
     devices: set[torch.device]
     casts: dict[str, torch.dtype]
     needs_graph: bool = False
+    failure: str = ""
 
     def __call__(self, changed: Mapping[int, Tensor]) -> RerunOutput | None:
         """`changed` has new tensors by the `id` of the old ones. Return None if the model does not take them."""
@@ -61,7 +62,8 @@ class Rerun:
                 with _WithoutDropout() as mode:
                     output = self.module(*args, **kwargs)
                 end = generator_states(self.devices)
-        except Exception:
+        except Exception as error:
+            self.failure = repr(error)
             return None
         return RerunOutput(list(map(_narrowed, tensors_in(output))), None if start == end else end, mode.saw_half)
 

@@ -118,6 +118,12 @@ def test_a_second_input_and_stated_samples_are_tried_too():
         engine.backward(rows.new_zeros(3).index_add(0, owners, rows))
 
 
+def test_a_call_that_cannot_be_repeated_is_refused():
+    engine, _ = private(model := Net(lambda m, x, scales: m.head(x) * next(scales), head=nn.Linear(C, 3)))
+    with pytest.raises(UnsupportedError, match="repeats the call.*generator"):
+        engine.backward(losses_of(model(torch.randn(N, C), (scale for scale in [2.0]))))
+
+
 def test_a_warm_pass_makes_no_experiment_until_it_does_something_new():
     calls = []
 
