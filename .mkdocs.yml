@@ -58,7 +58,7 @@ nav:
       - "Example: tracing a sentence": examples/attribution.md
   - Watch a training run: monitor.md
   - Use curvature:
-      - K-FAC optimizer: optimizer.md
+      - Natural gradients: optimizer.md
       - Kronecker algebra: kronecker.md
       - Operators and spectra: operators.md
       - "Example: Laplace approximation": examples/laplace.md

@@ -1,107 +1,122 @@
-"""Steps and seconds to a fixed training loss on scikit-learn's digits, with and without `KFACPreconditioner`.
+"""Seconds to a target, for `KFACPreconditioner` with its defaults beside tuned AdamW and Muon.
 
-    python -m benchmarks.optimizer
+    OMP_NUM_THREADS=1 python -m benchmarks.optimizer
 
-Each method is tuned on one seed, and its best setting is then timed on others. The loss of all the data is checked
-after every step, outside the timed part.
+Every rate falls along a cosine to a twentieth over a horizon of steps, and stays there. The rates and horizons
+are those that took the fewest steps in a coarse search on seed 0, which is not among those reported. `--tune` searches
+anew. K-FAC has only its horizon tuned. Checking the error is not timed.
 """
 
 import argparse
 import itertools
 import math
-import sys
 import time
+from collections.abc import Callable
 from statistics import median
 
 import torch
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from benchmarks.tasks import Autoencoder, Classifier, PenalizedPoisson, Poisson, Sorter, Task
 from curvext.optim import KFACPreconditioner
 
-TARGET = 0.01
-BATCH = 128
-MOST_STEPS = 1000
+Method = tuple[list[torch.optim.Optimizer], Callable[[Tensor], None]]  # The last fills `.grad`.
 
-MODELS = {
-    "MLP": lambda: nn.Sequential(
-        nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)
-    ),
-    "CNN": lambda: nn.Sequential(
-        nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10)
-    ),
+
+def adamw(task: Task, lr: float) -> Method:
+    return [torch.optim.AdamW(task.parameters(), lr, (0.9, 0.99), weight_decay=0, fused=True)], Tensor.backward
+
+
+def muon(task: Task, lr: float) -> Method:
+    """torch's Muon takes matrices only. AdamW gets the others, and the embeddings."""
+    matrices = {p: None for p in task.net.parameters() if p.ndim == 2}
+    others = [p for p in task.parameters() if p not in matrices]
+    return [
+        torch.optim.Muon(list(matrices), lr, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, lr, (0.9, 0.99), weight_decay=0, fused=True),
+    ], Tensor.backward
+
+
+def kfac(task: Task, lr: float) -> Method:
+    return [torch.optim.SGD(task.parameters(), lr, momentum=0.7, fused=True)], KFACPreconditioner(task).backward
+
+
+METHODS = {"AdamW": adamw, "Muon": muon, "K-FAC": kfac}
+RATES = {"AdamW": (0.02, 0.01, 0.04), "Muon": (0.04, 0.02, 0.08), "K-FAC": (0.3,)}
+HORIZONS = 100, 150, 220, 330, 500, 750, 1100, 1700, 2500
+
+TASKS = {
+    "Autoencoder": (Autoencoder, 0.012),
+    "CNN": (Classifier, 0.01),
+    "Transformer": (Sorter, 0.02),
+    "Poisson": (Poisson, 3e-4),
+    "Poisson, penalty": (PenalizedPoisson, 0.1),
 }
-GRIDS = {
-    "SGD": {"lr": (0.5, 0.3, 0.2, 0.1, 1.0), "momentum": (0.9, 0.8, 0.95)},
-    "Adam": {"lr": (0.02, 0.04, 0.01, 0.08), "betas": ((0.9, 0.99), (0.9, 0.999), (0.8, 0.99))},
-    "K-FAC": {"lr": (0.1,), "momentum": (0.5, 0.7, 0.9), "damping": (1e-3, 1e-2), "kl_clip": (0.1, 0.03)},
-    "K-FAC, defaults": {"lr": (0.1,), "momentum": (0.9,)},
+TUNED = {  # The rate and the horizon.
+    "Autoencoder": {"AdamW": (0.01, 2500), "Muon": (0.08, 220), "K-FAC": (0.3, 500)},
+    "CNN": {"AdamW": (0.04, 330), "Muon": (0.08, 150), "K-FAC": (0.3, 220)},
+    "Transformer": {"AdamW": (0.01, 500), "Muon": (0.04, 220), "K-FAC": (0.3, 330)},
+    "Poisson": {"AdamW": (0.03, 1700), "Muon": (0.02, 1700), "K-FAC": (0.3, 100)},
+    "Poisson, penalty": {"AdamW": (0.02, 1100), "Muon": (0.02, 1100), "K-FAC": (0.3, 330)},
 }
 
 
-def digits() -> tuple[Tensor, Tensor]:
-    data = load_digits()
-    return torch.tensor(data.images[:, None] / 16, dtype=torch.float32), torch.tensor(data.target)
-
-
-def train(model_name: str, method: str, setting: dict, data: tuple, seed: int, most_steps: int) -> tuple[float, float]:
-    """Return the steps and seconds to the target, or infinities. A seed fixes the weights and the batches."""
+def train(name: str, method: str, lr: float, horizon: float, seed: int, most_steps: float) -> tuple[float, float]:
+    """Return the steps and the seconds to the target, or infinities."""
     torch.manual_seed(seed)
-    (x, y), model, order = data, MODELS[model_name](), torch.Generator().manual_seed(seed)
-    options, backward = dict(setting), Tensor.backward
-    if method.startswith("K-FAC"):
-        own = {name: options.pop(name) for name in ("damping", "kl_clip") if name in options}
-        backward = KFACPreconditioner(model, **own).backward
-    optimizer = (torch.optim.Adam if method == "Adam" else torch.optim.SGD)(model.parameters(), **options)
-    epochs = (torch.randperm(len(x), generator=order).split(BATCH)[: len(x) // BATCH] for _ in itertools.count())
-    seconds = 0.0
-    for step, rows in zip(range(1, most_steps + 1), itertools.chain.from_iterable(epochs)):
+    kind, target = TASKS[name]
+    task, seconds = kind(), 0.0
+    optimizers, backward = METHODS[method](task, lr)
+    for step in range(1, int(most_steps) + 1):
+        rate = lr * (0.525 + 0.475 * math.cos(math.pi * min(step / horizon, 1)))
         start = time.perf_counter()
-        optimizer.zero_grad()
-        backward(F.cross_entropy(model(x[rows]), y[rows]))
-        optimizer.step()
+        task.zero_grad()
+        backward(task.loss())
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
         seconds += time.perf_counter() - start
-        with torch.no_grad():
-            loss = F.cross_entropy(model(x), y)
-        if loss <= TARGET:
-            return step, seconds
-        if not loss.isfinite():
-            break
+        if step % math.ceil(horizon / 30) == 0:
+            with torch.no_grad():
+                if task.error() <= target:
+                    return step, seconds
     return math.inf, math.inf
 
 
-def tune(model_name: str, method: str, data: tuple) -> dict:
-    settings = [dict(zip(GRIDS[method], values)) for values in itertools.product(*GRIDS[method].values())]
-    best, fewest = settings[0], MOST_STEPS
-    for setting in tqdm(settings, f"{model_name}, {method}", leave=False, disable=None):
-        if (steps := train(model_name, method, setting, data, 0, fewest)[0]) < fewest:
-            best, fewest = setting, int(steps)
+def tune(name: str, method: str) -> tuple[float, float]:
+    """Lengthen the horizon until a rate reaches the target, and try one length more."""
+    best, fewest = (RATES[method][0], HORIZONS[-1]), math.inf
+    for horizon in HORIZONS:
+        is_last = fewest < math.inf
+        for lr in RATES[method]:
+            if (steps := train(name, method, lr, horizon, 0, min(horizon, fewest))[0]) < fewest:
+                best, fewest = (lr, horizon), steps
+        if is_last:
+            break
     return best
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=5)
-    arguments, data, wins = parser.parse_args(), digits(), []
-    print("| Model | Method | Setting | Steps, median (range) | Seconds, median |\n|---|---|---|---|---|")
-    for model_name in arguments.models:
-        best = {method: tune(model_name, method, data) for method in GRIDS}
-        runs = [
-            {method: train(model_name, method, best[method], data, seed, MOST_STEPS) for method in GRIDS}
-            for seed in range(1, arguments.seeds + 1)
-        ]
-        typical = {}
-        for method, setting in best.items():
-            steps, seconds = zip(*(run[method] for run in runs))
-            typical[method], text = median(steps), ", ".join(f"{name} {value}" for name, value in setting.items())
-            spread = f"{median(steps):g} ({min(steps):g} to {max(steps):g})"
-            print(f"| {model_name} | {method} | {text} | {spread} | {median(seconds):.3f} |")
-        wins.append(typical["K-FAC"] < min(typical["SGD"], typical["Adam"]))
-    return 0 if all(wins) else 1
+    parser.add_argument("--tune", action="store_true", help="search for the settings anew, which takes minutes")
+    arguments = parser.parse_args()
+
+    print("| Task | Method | Rate, horizon | Steps | Seconds | Range |\n|---|---|---|--:|--:|--:|")
+    for name in arguments.tasks:
+        settings = {method: tune(name, method) for method in METHODS} if arguments.tune else TUNED[name]
+        runs: dict[str, list[tuple[float, float]]] = {method: [] for method in METHODS}
+        turns = list(itertools.product(range(1, arguments.seeds + 1), METHODS))
+        for seed, method in tqdm(turns, name, leave=False, disable=None):
+            lr, horizon = settings[method]
+            runs[method].append(train(name, method, lr, horizon, seed, 2 * horizon))
+        for method, results in runs.items():
+            (lr, horizon), (steps, seconds) = settings[method], zip(*results)
+            figures = f"{median(steps):g} | {median(seconds):.2f} | {min(seconds):.2f} to {max(seconds):.2f}"
+            print(f"| {name} | {method} | {lr:g}, {horizon:g} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,7 +1,7 @@
 """The K-FAC preconditioner."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -11,19 +11,25 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curvext._engine.base.arguments import fraction, positive_integer, positive_number
 from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.parameters import biases_of, trainable
+from curvext._engine.base.parameters import trainable
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
+from curvext._engine.base.torch.tensors import at_least_float32
 from curvext._engine.drivers.datasets.feeding import feeding
 from curvext._engine.run.context import require_scaler, scale_of
 from curvext._engine.run.factor_sums import FactorSum
-from curvext._engine.run.merging import Parameters
+from curvext._engine.run.merging import Adder, Parameters
+from curvext._engine.run.run import Run
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
-from curvext.optim import _blocks as blocks
+from curvext.optim._averages import Averages, Factors, restored
+from curvext.optim._levels import Levels
 from curvext.optim._losses import is_scaled, read_count
 from curvext.optim._setup import extended_replica, require_state
+from curvext.optim._solver import Solver
 
-_STATE_VERSION = 1
-_LARGEST_BLOCK = 1024  # Entries of a weight. Up to here an exact block is affordable, and better than a pair.
+_STATE_VERSION = 2
+_LARGEST_BLOCK = 256  # Entries of a weight. Up to here an exact block is affordable, and better than a pair.
+_UPDATE_EVERY = 20
+_FIXED_KL_CLIP = 0.03
 
 
 class KFACPreconditioner:
@@ -34,32 +40,35 @@ class KFACPreconditioner:
 
     Args:
         model: It is extended, unless it has been. Make the preconditioner before the first forward pass.
-        damping: Added to each block. It may be changed between steps, as an attribute.
+        damping: None follows the loss, and is shared out among the factors. A number is added exactly to each block.
+            It may be changed between steps, as an attribute.
         decay: The weight of an update shrinks by this factor with each later one. 0 keeps only the latest.
-        update_every: The number of steps for which factors and their decompositions are reused.
+        update_every: The number of steps for which factors and their inverses are reused. None is 20, with further
+            updates after 1, 2, 4, 8 and 16 steps, while the curvature changes fast.
         kl_clip: The largest vᵀ(K + damping·I)v of a result v. A plain step of rate η changes the predictions by a
-            Kullback-Leibler divergence of at most about η²·kl_clip/2. None switches the trust region off.
+            Kullback-Leibler divergence of at most about η²·kl_clip/2. None switches the trust region off. `"auto"`
+            follows the loss if the damping does, and is 0.03 otherwise.
         group: A process group whose ranks each hold a part of every batch. Their gradients and factors are combined.
             It defaults to the model's own group, if that is a `DistributedDataParallel`.
         curvature: Where the factors come from: an instance of `KFAC`, `KFLR` or `EmpiricalKFAC`. The default is `KFAC`,
-            with `pairs=True` if a weight has more than 1,024 entries. With `join_bias=True`, a weight and its bias are
+            with `pairs=True` if a weight has more than 256 entries. With `join_bias=True`, a weight and its bias are
             solved for together.
         allow_coupling: As for `extract`. Batch norm in training mode needs it.
         scaler: The `GradScaler` of a mixed-precision loop. `.grad` is then left scaled, for `scaler.step`, and a step
             that overflows leaves the running factors as they were.
         mask: As for `KFAC`: the name of the model's argument that marks padding. It is for the default `curvature`.
-        factor_damping: Each factor in K is shifted by this fraction of its largest eigenvalue. That keeps steps stable
-            where factors of low rank go stale, as in physics-informed nets. It is an attribute, like `damping`.
+        factor_damping: Each factor in K is shifted by this fraction of its largest eigenvalue. Beside a small fixed
+            `damping`, that keeps steps stable where factors of low rank go stale. It is an attribute too.
     """
 
     def __init__(
         self,
         model: nn.Module,
         *,
-        damping: float = 1e-2,
-        decay: float = 0.95,
-        update_every: int = 10,
-        kl_clip: float | None = 0.03,
+        damping: float | None = None,
+        decay: float = 0.8,
+        update_every: int | None = None,
+        kl_clip: float | Literal["auto"] | None = "auto",
         group: Group = None,
         curvature: KFAC | KFLR | EmpiricalKFAC | None = None,
         allow_coupling: bool = False,
@@ -72,17 +81,20 @@ class KFACPreconditioner:
         if curvature is not None and mask is not None:
             raise ValueError(f"mask is for the default curvature. Pass {type(curvature).__name__}(mask=...) instead.")
         require_scaler(scaler)
-        self.damping = positive_number("damping", damping)
-        self.factor_damping = fraction("factor_damping", factor_damping)
-        self._kl_clip = None if kl_clip is None else positive_number("kl_clip", kl_clip)
-        self._decay, self._update_every = fraction("decay", decay), positive_integer("update_every", update_every)
+        self.damping, self.factor_damping, self._decay = damping, factor_damping, fraction("decay", decay)
+        self._dampings()
+        self._kl_clip = kl_clip if kl_clip is None or kl_clip == "auto" else positive_number("kl_clip", kl_clip)
+        self._update_every = None if update_every is None else positive_integer("update_every", update_every)
         self._model, self._group = extended_replica(self, model, group)
         pairs = any(p.ndim > 1 and p.numel() > _LARGEST_BLOCK for p in model.parameters())
         self._curvature = curvature or KFAC(mask=mask, pairs=pairs)
         self._allow_coupling, self._scaler = allow_coupling, scaler if scaler and scaler.is_enabled() else None
         self._wrapper = model if isinstance(model, DistributedDataParallel) else None
         self._steps = 0
-        self._averages: dict[str, blocks.Average] = {}
+        self._averages = Averages({}, {})
+        self._levels: Levels | None = None  # While the damping follows the loss.
+        self._solver: Solver | None = None
+        self._solved_for: tuple = ()
 
     def backward(self, loss: Tensor, *, count: float | Literal["sum"] | None = None) -> None:
         """Add the preconditioned gradient of a scalar loss to `.grad`. After an error, nothing has changed.
@@ -97,46 +109,71 @@ class KFACPreconditioner:
         if self._scaler and not is_scaled(loss, self._scaler):
             loss = self._scaler.scale(loss)
         parameters, scale = trainable(self._model), scale_of(self._scaler, loss.device)
-        # Gradients are averaged over the ranks, as DistributedDataParallel does, so each is scaled up beforehand.
-        ranks = 1 if self._group is None else self._group.size()
-        cotangent = torch.full_like(loss, ranks * (share := self._share(loss, count, scale)))
+        share, adapts = self._share(loss, count, scale), self._dampings()[0] is None
+        is_update = self._is_due() or (adapts and self._levels is None)
         with _earlier_gradients_aside(parameters):
-            latest: dict[str, list[Tensor]] = {}
-            if self._steps % self._update_every:
-                loss.backward(cotangent)
-            else:
-                merger = FactorSum(self._curvature, parameters, self._group)
-                with feeding([merger], float(share > 0), self._allow_coupling, self._scaler):
-                    loss.backward(cotangent)
-                latest = {name: factors for name, factors in merger.finish(ranks).items() if name in merger.reached}
+            latest, samples = self._backward(loss, share, parameters, is_update)
             with torch.no_grad():
-                self._average_gradients(parameters, ranks)
                 usable = self._usable(latest, parameters) if latest else {}
-                averages = blocks.updated(self._averages, usable or {}, self._decay)
-                self._precondition(parameters, averages, scale)
-        # An update that overflowed is not counted, so the next step makes up for it.
-        self._steps, self._averages = self._steps + (usable is not None), averages
+                averages = self._averages.updated(usable, self._decay) if usable else self._averages
+                levels = self._levels_after(loss, share, scale, samples) if adapts else None
+                self._precondition(parameters, averages, levels, scale, is_update)
+        if usable is not None:  # An update that overflowed is not counted, so the next step makes up for it.
+            self._steps, self._averages, self._levels = self._steps + 1, averages, levels
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the step count and the running factors, in a form that `torch.load(weights_only=True)` reads."""
+        """Return the step count and the running averages, in a form that `torch.load(weights_only=True)` reads."""
         return {
             "version": _STATE_VERSION,
             "steps": self._steps,
-            "factors": {name: list(average.factors) for name, average in self._averages.items()},
-            "updates": {name: average.updates for name, average in self._averages.items()},
+            "factors": {name: list(factors) for name, factors in self._averages.factors.items()},
+            "updates": dict(self._averages.updates),
+            "levels": {} if self._levels is None else self._levels._asdict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict` of this or any earlier release. The constructor's arguments stay in force."""
         require_state(self, state, "factors", _STATE_VERSION)
-        parameters, running = dict(self._model.named_parameters()), {}
-        for name, factors in state["factors"].items():
-            if name not in parameters or not blocks.fits(factors, parameters[name]):
-                raise ValueError(f"The model has no parameter {name} of the stored size. Load it into the same model.")
-            dtype = torch.promote_types(parameters[name].dtype, torch.float32)
-            factors = [factor.to(parameters[name].device, dtype, copy=True) for factor in factors]
-            running[name] = factors, int(state["updates"][name])
-        self._steps, self._averages = int(state["steps"]), blocks.decomposed(running)
+        averages = restored(state, self._model)
+        levels = Levels(**state["levels"]) if state.get("levels") else None  # Format 1 has none.
+        self._steps, self._averages, self._levels, self._solver = int(state["steps"]), averages, levels, None
+
+    def _dampings(self) -> tuple[float | None, float]:
+        damping = None if self.damping is None else positive_number("damping", self.damping)
+        return damping, fraction("factor_damping", self.factor_damping)
+
+    def _is_due(self) -> bool:
+        if self._update_every is not None:
+            return self._steps % self._update_every == 0
+        return self._steps % _UPDATE_EVERY == 0 or (self._steps < _UPDATE_EVERY and self._steps.bit_count() == 1)
+
+    def _backward(
+        self, loss: Tensor, share: float, parameters: Parameters, is_update: bool
+    ) -> tuple[Factors, int | None]:
+        """Fill `.grad`. For an update, return the factors and the number of samples, of all ranks."""
+        # Gradients are averaged over the ranks, as DistributedDataParallel does, so each is scaled up beforehand.
+        ranks = 1 if self._group is None else self._group.size()
+        cotangent, latest, samples = torch.full_like(loss, ranks * share), {}, None
+        if is_update:
+            merger = _CountedSum(self._curvature, parameters, self._group)
+            with feeding([merger], float(share > 0), self._allow_coupling, self._scaler):
+                loss.backward(cotangent)
+            latest = {name: factors for name, factors in merger.finish(ranks).items() if name in merger.reached}
+            samples = sum(gather(merger.samples, self._group))
+        else:
+            loss.backward(cotangent)
+        self._average_gradients(parameters, ranks)
+        return latest, samples
+
+    def _levels_after(self, loss: Tensor, share: float, scale: Tensor | None, samples: int | None) -> Levels:
+        value = at_least_float32(loss.detach()).reshape(())
+        if self._group is not None:
+            value = sum_over_ranks(share * value if share else torch.zeros_like(value), self._group)
+        levels = Levels.unknown(value) if self._levels is None else Levels(*(each.to(value) for each in self._levels))
+        levels = levels.after(value if scale is None else value / scale)
+        if samples is None:
+            return levels
+        return levels.at_update(self._steps, samples if isinstance(self._curvature, EmpiricalKFAC) else None)
 
     def _share(self, loss: Tensor, count: float | str | None, scale: Tensor | None) -> float:
         """Return the factor of this rank's loss in the loss of the whole batch."""
@@ -152,11 +189,11 @@ class KFACPreconditioner:
             )
         return float(counts[self._group.rank()]) / (sum(map(float, counts)) or 1.0)
 
-    def _usable(self, latest: dict[str, list[Tensor]], parameters: Parameters) -> dict[str, list[Tensor]] | None:
+    def _usable(self, latest: Factors, parameters: Parameters) -> Factors | None:
         """Return the finite factors, since one bad batch must not spoil all later steps, or None on overflow."""
         latest = {name: factors for name, factors in latest.items() if all(map(torch.numel, factors))}
         gradients = [p.grad.to_dense() for p in parameters.values() if p.grad is not None] if self._scaler else []
-        finite = blocks.all_true([[t.isfinite().all() for t in tensors] for tensors in (*latest.values(), gradients)])
+        finite = _all_true([[t.isfinite().all() for t in tensors] for tensors in (*latest.values(), gradients)])
         if self._scaler and not all(finite):
             return None
         return {name: factors for (name, factors), is_finite in zip(latest.items(), finite) if is_finite}
@@ -173,34 +210,47 @@ class KFACPreconditioner:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             parameter.grad = gradient.copy_(sum_over_ranks(gradient.contiguous(), self._group)).div_(ranks)
 
-    def _precondition(self, parameters: Parameters, averages: dict[str, blocks.Average], scale: Tensor | None) -> None:
-        damping, biases = positive_number("damping", self.damping), dict(biases_of(self._model))
-        factor_damping = fraction("factor_damping", self.factor_damping)
-        gradients: dict[Tensor, Tensor] = {}
-        for name, parameter in parameters.items():
-            if parameter.grad is not None and name in averages:
-                parameter.grad = gradient = parameter.grad.to_dense()
-                gradients[parameter] = gradient if scale is None else gradient / scale.to(gradient.device)
-        steps: dict[Tensor, Tensor] = {}
-        # Weights come first, since a block that they share with their bias serves that too.
-        for name, parameter in sorted(parameters.items(), key=lambda item: item[1] not in biases):
-            if parameter in gradients and parameter not in steps:
-                bias = biases.get(parameter, parameter)
-                of_bias = None if bias is parameter else gradients.get(bias)
-                steps[parameter], border = blocks.solve(
-                    averages[name], gradients[parameter], of_bias, damping, factor_damping
-                )
-                if border is not None and of_bias is not None:
-                    steps[bias] = border
-        factor = scale
-        if steps and self._kl_clip is not None:
-            lengths = [(step * gradients[parameter]).sum() for parameter, step in steps.items()]
-            shrink = (
-                (torch.stack([x.to(lengths[0].device) for x in lengths]).sum() / self._kl_clip).clamp(min=1).rsqrt()
-            )
-            factor = shrink if scale is None else shrink * scale.to(shrink.device)
-        for parameter, step in steps.items():
-            parameter.grad.copy_(step if factor is None else step * factor.to(step.device))  # type: ignore[union-attr]
+    def _precondition(
+        self, parameters: Parameters, averages: Averages, levels: Levels | None, scale: Tensor | None, is_update: bool
+    ) -> None:
+        solver = self._solver_for(parameters, averages, levels, is_update)
+        automatic = _FIXED_KL_CLIP if levels is None else levels.kl_clip
+        solver.precondition(automatic if isinstance(self._kl_clip, str) else self._kl_clip, scale)
+        for parameter in parameters.values():
+            if levels is not None and parameter not in solver.parameters and parameter.grad is not None:
+                parameter.grad.div_(levels.scale.to(parameter.device))
+
+    def _solver_for(self, parameters: Parameters, averages: Averages, levels: Levels | None, is_update: bool) -> Solver:
+        """Return the solver of the last step, if nothing has changed that it depends on."""
+        damping, factor_damping = self._dampings()
+        is_factored = damping is None and not factor_damping
+        layout = (damping is None, is_factored, [(id(p), p.device, p.dtype) for p in parameters.values()])
+        solver, solved_for = self._solver, self._solved_for
+        if solver is None or is_update or layout != solved_for[0]:
+            factors = averages.factors
+            if levels is not None and isinstance(self._curvature, EmpiricalKFAC):
+                factors = {name: [first * levels.gain.to(first), *rest] for name, (first, *rest) in factors.items()}
+            solver = Solver(self._model, parameters, factors, levels.damping if levels and is_factored else None)
+            solved_for = ()
+        if solved_for != (layout, damping, factor_damping):
+            solver.damp(levels.damping if levels else damping or 0, factor_damping)
+        self._solver, self._solved_for = solver, (layout, damping, factor_damping)
+        return solver
+
+
+class _CountedSum(FactorSum):
+    samples = 0
+
+    def request(self, run: Run, weight: float) -> Adder:
+        self.samples += run.n
+        return super().request(run, weight)
+
+
+def _all_true(groups: Sequence[Sequence[Tensor]]) -> list[bool]:
+    """Tell for each group of flags whether all are set, in one read."""
+    flags = [flag for group in groups for flag in group]
+    read = iter(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else ())
+    return [sum(next(read) for _ in group) == len(group) for group in groups]
 
 
 @contextmanager

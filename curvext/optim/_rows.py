@@ -9,7 +9,11 @@ from torch import Tensor
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.forms.kernels.memory import spans
+from curvext._engine.curvature.sources import OneHotColumns
+from curvext._engine.forms.base import Form
+from curvext._engine.forms.kernels.memory import Scratch, spans
+from curvext._engine.forms.outer import Outer
+from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
 from curvext._engine.forms.reductions.custom import Block, Outers
 from curvext._engine.run.context import compute
 from curvext._engine.run.extension import Extension
@@ -37,6 +41,7 @@ class OutputRows:
         rank = 0 if group is None else group.rank()
         self._own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
         self.count = sum(counts)
+        self._held: dict[Tensor, tuple[_Held, Tensor]] = {}  # With `_places`.
 
     def joined(self, own: Tensor) -> Tensor:
         """Return `[M, ...]` from each rank's own rows."""
@@ -48,7 +53,7 @@ class OutputRows:
 
     def products(self, vector: Vector) -> tuple[Tensor, Tensor]:
         """Return JJᵀ and J·vector, in float64. A parameter that `vector` lacks counts as zero."""
-        kernel = in_float64(self._parameters[0].new_zeros(self._own.stop - self._own.start, self.count))
+        kernel = in_float64(self._outputs[0].new_zeros(self._own.stop - self._own.start, self.count))
         image = kernel.new_zeros(len(kernel))
         if self._group is None:
             self._add_products(kernel, image, vector)
@@ -57,10 +62,14 @@ class OutputRows:
                 self._add_bucket(kernel, image, vector, bucket)
         return self.joined(kernel), self.joined(image)
 
+    @torch.no_grad()
     def transposed_times(self, weights: Tensor) -> dict[Tensor, Tensor]:
-        """Return Jᵀ·weights for the parameters that any rank reaches, and free the graph."""
-        scale = float(weights.abs().max()) or 1.0  # With little damping the weights would overflow half precision.
-        found = {p: part * scale for p, part in self._pull_back(weights[self._own] / scale, retain_graph=False).items()}
+        """Return Jᵀ·weights for the parameters that any rank reaches, from the very J that `products` saw.
+
+        A backward pass would round differently, and the large weights of a small damping would magnify that.
+        """
+        own = weights[self._own]
+        found = {parameter: held.weighted_total(own, rows) for parameter, (held, rows) in self._held.items()}
         if self._group is None:
             return found
         reached = gather([parameter in found for parameter in self._parameters], self._group)
@@ -80,7 +89,7 @@ class OutputRows:
         self._sweep(self._parameters, [TangentKernel(), _Tangents(vector)] if vector else [TangentKernel()], add)
 
     def _add_bucket(self, kernel: Tensor, image: Tensor, vector: Vector, bucket: list[Tensor]) -> None:
-        """OutputRows of different ranks must meet, so the ranks exchange these parameters' columns of J."""
+        """Rows of different ranks must meet, so the ranks exchange these parameters' columns of J."""
         found: dict[Tensor, Tensor] = {}
 
         def keep(parameter: Tensor, rows: Tensor, results: list[Tensor]) -> None:
@@ -119,32 +128,72 @@ class OutputRows:
             rows = _places(run, self._outputs)
             self._require_samples(rows)
             readers, found = [extension._request(run) for extension in extensions], run.parameters
-            return lambda index: take(found[index], rows, [read(index) for read in readers])
+            held = run.need(OneHotColumns(), _Held, run.objective.predictions_per_sample)
+
+            def read(index: int) -> None:
+                take(found[index], rows, [reader(index) for reader in readers])
+                if (each := held(index)).forms:
+                    self._held[found[index]] = each, rows
+
+            return read
 
         compute(loss, None, parameters, ask, cheaper="fewer outputs")
 
     def _require_samples(self, rows: Tensor) -> None:
         """An entry of no sample has no row in the results, which is right only if it is a constant."""
-        if (lost := rows < 0).any():
-            weights = lost * torch.arange(1, len(rows) + 1, device=rows.device).sqrt()  # So that none cancel.
-            with torch.enable_grad():
-                if any(gradient.any() for gradient in self._pull_back(weights, retain_graph=True).values()):
-                    raise UnsupportedError(
-                        "Some entries of `outputs` depend on parameters but on no sample, as a weight penalty does. "
-                        "Leave them out, and give the optimizer a weight_decay."
-                    )
-
-    def _pull_back(self, weights: Tensor, retain_graph: bool) -> dict[Tensor, Tensor]:
-        parts = weights.split([output.numel() for output in self._outputs])
-        pairs = [(o, part.view(o.shape).to(o)) for o, part in zip(self._outputs, parts) if o.requires_grad]
-        if not pairs:
-            return {}
-        outputs, cotangents = zip(*pairs)
-        found = torch.autograd.grad(outputs, self._parameters, cotangents, retain_graph, allow_unused=True)
-        return {p: gradient.to_dense() for p, gradient in zip(self._parameters, found) if gradient is not None}
+        if not (lost := rows < 0).any():
+            return
+        weights = lost * torch.arange(1, len(rows) + 1, device=rows.device).sqrt()  # So that none cancel.
+        with torch.enable_grad():
+            probe = (torch.cat([output.flatten() for output in self._outputs]) * weights).sum()
+        gradients = torch.autograd.grad(probe, self._parameters, retain_graph=True, materialize_grads=True)
+        if any(gradient.to_dense().any() for gradient in gradients):
+            raise UnsupportedError(
+                "Some entries of `outputs` depend on parameters but on no sample, as a weight penalty does. "
+                "Leave them out, and give the optimizer a weight_decay."
+            )
 
 
 _Taker = Callable[[Tensor, Tensor, list[Tensor]], None]  # Takes a parameter, `_places` and the results.
+
+
+class _Held(Reduction):
+    """Keeps a parameter's part of the Jacobian in the form in which it comes: for a layer, inputs and cotangents."""
+
+    is_linear = True
+
+    def __init__(self, accumulator: Accumulator, columns: int) -> None:
+        super().__init__(accumulator)
+        self.forms: list[tuple[Form, int]] = []
+        self._columns = columns
+
+    def add_form(self, form: Form, place: ColumnRange) -> bool:
+        self.forms.append((form.settled(), place.offset))
+        return True
+
+    def result(self) -> "_Held":
+        return self
+
+    def weighted_total(self, weights: Tensor, places: Tensor) -> Tensor:
+        """Return the sum of the rows at these places, each times its weight."""
+        total = self.zeros(*self.shape)
+        table = total.real.new_zeros(self.n * self._columns + 1)  # The last takes those of no sample.
+        table[places.to(table.device)] = weights.to(table)
+        table = table[:-1].view(self.n, self._columns).T
+        for form, offset in self.forms:
+            total += _weighted_total(form, table[offset : offset + form.columns]).reshape(self.shape)
+        return total.to(self.parameter.dtype)
+
+
+def _weighted_total(form: Form, weights: Tensor) -> Tensor:
+    """For weights `[V, N]`."""
+    if isinstance(form, Outer):
+        form = form.widened()
+        return form.like((form.outputs * weights[:, :, None, None]).sum(0, keepdim=True), form.inputs).total()
+    if form.columns == 1 and (total := form.total(weights[0])) is not None:
+        return total
+    blocks = form.blocks(Scratch())
+    return reduce(torch.add, (torch.tensordot(weights[v, n].to(block), block, 2) for v, n, block in blocks))
 
 
 class _Tangents(Extension):

@@ -70,6 +70,23 @@ def test_other_layers_with_a_sweep_for_each_column(name):
         assert_steps_are_right(model, lambda model: [model(x)])
 
 
+def test_complex_parameters():
+    model = nn.Sequential(nn.Linear(3, 4, dtype=torch.complex128), nn.Tanh(), nn.Linear(4, 2, dtype=torch.complex128))
+    assert_steps_are_right(model, lambda model: [model(torch.randn(4, 3, dtype=torch.complex128))])
+
+
+def test_rounding_in_the_model_is_not_magnified():
+    """Near zero, the second derivative of `prod` has few digits in float32, and other ones in each backward pass."""
+    model = nn.Linear(1, 1, bias=False).float()
+    x = torch.tensor([[1e-6, 0.7], [2e-6, 0.3], [3e-6, 0.6], [0.5, 0.4]], dtype=torch.float32, requires_grad=True)
+    method, u = KernelNaturalGradient(model, damping=1e-4), x.prod(1, keepdim=True) * model(x[:, :1].exp())
+    (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+    (bend,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+    residual, rows = torch.tensor([3.0, -5, 7, 1]).float(), jacobian(model, [bend[:, 0]])
+    method.backward(bend[:, 0], residual)
+    assert_close(flat_gradient(model).double(), least_squares(rows, residual, 1e-4), rtol=0.05, atol=0)
+
+
 def test_complex_outputs_are_centred_by_their_complex_mean():
     model = mlp()
     method = KernelNaturalGradient(model, damping=0.03, centre=True)

@@ -2,7 +2,9 @@
 
 import copy
 import io
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,17 @@ def dense_solves(factors, gradients, damping):
         block = dense(factors[name])
         steps[name] = torch.linalg.solve(block + damping * torch.eye(len(block)).double(), gradient.flatten())
     return {name: step.view_as(gradients[name]) for name, step in steps.items()}
+
+
+def factored_solves(factors, gradients, damping):
+    """Each factor is shifted by one fraction of its mean eigenvalue, so that the shifts multiply to the damping."""
+    shifted = {}
+    for name in gradients:
+        matrices = [dense([factor.double()]) for factor in factors[name]]
+        means = torch.stack([matrix.diagonal().mean() for matrix in matrices])
+        shifts = means * (damping / means.prod()) ** (1 / len(means))
+        shifted[name] = [damped(m + 1e-4 * m.diagonal().diag(), shift) for m, shift in zip(matrices, shifts)]
+    return dense_solves(shifted, gradients, 0)
 
 
 def train(model, preconditioner, loss_fn, x, y, steps):
@@ -60,6 +73,83 @@ def test_factor_damping_shifts_each_factor(name):
     assert_close(gradients(model), expected)
 
 
+def like_layers():
+    """Some blocks have one shape, and one is too large to be stacked."""
+    widths = 3, 4, 4, 4, 200, 3
+    return nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh()))).double()
+
+
+@pytest.mark.parametrize("name", ["images", "tokens", "routed", "like layers"])
+def test_default_damping_and_trust_region_follow_the_loss(name):
+    model, loss_fn, x, y = problem(name) if name != "like layers" else (like_layers(), *problem()[1:])
+    factors, plain = one_batch(model, loss_fn, x, y, KFLR())["kflr"], plain_gradients(model, loss_fn, x, y)
+    loss = loss_fn(model(x), y).item()
+    steps = factored_solves(factors, plain, 0.1 * loss)
+    shrink = min(1, (0.1 * loss / sum((plain[key] * steps[key]).sum() for key in plain)) ** 0.5)
+    KFACPreconditioner(model, curvature=KFLR()).backward(loss_fn(model(x), y))
+    assert_close(gradients(model), {key: shrink * step for key, step in steps.items()})
+
+
+def test_like_layers_are_solved_exactly_as_a_stack():
+    model, (_, loss_fn, x, y) = like_layers(), problem()
+    expected = dense_solves(one_batch(model, loss_fn, x, y, KFLR())["kflr"], plain_gradients(model, loss_fn, x, y), 0.5)
+    options = {"damping": np.float32(0.5), "decay": np.float64(0.9), "update_every": np.int64(3)}
+    KFACPreconditioner(model, kl_clip=None, curvature=KFLR(), **options).backward(loss_fn(model(x), y))
+    assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"curvature": EmpiricalKFAC()}, {"factor_damping": 0.01}, {"curvature": KFLR(join_bias=True)}],
+    ids=str,
+)
+def test_a_factor_on_the_loss_changes_no_default_step(options):
+    found = []
+    for factor in 1, 1e-6, 1e6:
+        model, loss_fn, x, y = problem("routed")
+        preconditioner = KFACPreconditioner(model, update_every=2, **options)
+        for rows in slice(4), slice(None):  # The second step meets an expert that has no factors yet.
+            train(model, preconditioner, lambda *args, c=factor, f=loss_fn: c * f(*args), x[rows], y[rows], steps=1)
+        train(model, preconditioner, lambda *args, c=factor, f=loss_fn: c * f(*args), x, y, steps=3)
+        found.append(model.state_dict())
+    assert_close(found[1:], found[:1] * 2)
+
+
+def test_a_jump_of_the_loss_raises_the_damping_but_not_the_trust_region():
+    model, loss_fn, x, y = problem("summed")
+    preconditioner = KFACPreconditioner(model, update_every=1)
+    preconditioner.backward(loss_fn(model(x), y))
+    before = preconditioner.state_dict()["levels"]
+    preconditioner.backward(loss_fn(model(x), 100 * y))
+    after = preconditioner.state_dict()["levels"]
+    assert after["damping"] > 100 * before["damping"] and after["lowest"] < 1.2 * before["lowest"]
+
+
+@pytest.mark.parametrize("shift", [lambda loss: loss - 3, lambda loss: loss - loss.detach()], ids=["crosses", "is"])
+def test_a_loss_that_crosses_zero_or_is_zero_is_minimized(shift):
+    model, x = nn.Linear(3, 1), torch.randn(20, 3)
+    y = x.sum(1, keepdim=True) + 1
+    train(model, KFACPreconditioner(model), lambda *args: shift(F.mse_loss(*args)), x, y, steps=150)
+    assert F.mse_loss(model(x), y) < 0.01
+
+
+def test_layers_below_a_zero_head_are_not_lost():
+    model, loss_fn, x, y = problem("summed")
+    nn.init.zeros_(model[2].weight)
+    before = model[0].weight.clone()
+    train(model, KFACPreconditioner(model), loss_fn, x, y, steps=4)
+    assert 0 < (model[0].weight - before).norm() < 1
+
+
+def test_default_updates_thin_out():
+    model, loss_fn, x, y = problem()
+    preconditioner, counts = KFACPreconditioner(model), [0]
+    for _ in range(42):
+        train(model, preconditioner, loss_fn, x, y, steps=1)
+        counts.append(preconditioner.state_dict()["updates"]["0.weight"])
+    assert np.diff(counts).nonzero()[0].tolist() == [0, 1, 2, 4, 8, 16, 20, 40]
+
+
 def test_features_in_unequal_units():
     model, x = nn.Linear(12, 3, bias=False), torch.randn(400, 12) * torch.logspace(-1, 3, 12)[torch.randperm(12)]
     y, preconditioner = torch.randn(400, 3), KFACPreconditioner(model, damping=1e-4, kl_clip=None, curvature=KFLR())
@@ -71,7 +161,7 @@ def test_features_in_unequal_units():
 
 def test_running_average_and_update_interval():
     model, loss_fn, _, y = problem()
-    preconditioner = KFACPreconditioner(model, decay=0.5, update_every=2, kl_clip=None, curvature=KFLR())
+    preconditioner = KFACPreconditioner(model, damping=1, decay=0.5, update_every=2, kl_clip=None, curvature=KFLR())
     history = []
     for step in range(6):
         x, preconditioner.damping = torch.randn(10, 3).double(), 1 / (step + 1)
@@ -100,7 +190,7 @@ def test_trust_region_only_shrinks(ratio):
 
 def test_adds_to_earlier_gradients_without_preconditioning_them_again():
     model, loss_fn, x, y = problem()
-    preconditioner = KFACPreconditioner(model)
+    preconditioner = KFACPreconditioner(model, update_every=2)
     preconditioner.backward(loss_fn(model(x), y))
     once = gradients(model)
     preconditioner.backward(loss_fn(model(x), y))
@@ -121,7 +211,7 @@ def test_defaults_fit_faster_than_plain_steps():
 
 def test_a_parameter_without_factors_keeps_its_gradient_until_the_next_update():
     model, loss_fn, x, y = problem("routed")
-    preconditioner = KFACPreconditioner(model, update_every=2)
+    preconditioner = KFACPreconditioner(model, damping=0.01, update_every=2)
     train(model, preconditioner, loss_fn, x[:4], y[:4], steps=1)  # The expert is not called.
     expected = plain_gradients(model, loss_fn, x, y)["expert.weight"]
     train(model, preconditioner, loss_fn, x, y, steps=1)
@@ -141,9 +231,10 @@ def test_a_batch_with_nan_does_not_spoil_the_factors():
     assert all(p.isfinite().all() for p in model.parameters())
 
 
-def test_an_error_changes_nothing():
+@pytest.mark.parametrize("damping", [None, 0.01])
+def test_an_error_changes_nothing(damping):
     model, loss_fn, x, y = problem("summed")
-    preconditioner = KFACPreconditioner(model, update_every=1, decay=0)
+    preconditioner = KFACPreconditioner(model, damping=damping, update_every=1, decay=0)
     preconditioner.backward(loss_fn(model(x), y))
     before = gradients(model), copy.deepcopy(preconditioner.state_dict())
     with pytest.raises(ValueError, match="convex"):
@@ -197,13 +288,27 @@ def test_a_stored_state_of_format_1_loads():
     """Never regenerate the file: users' checkpoints are like it. It is of `mlp()` after 3 steps, updated every 2."""
     torch.manual_seed(0)
     model, x, y = mlp().double(), torch.randn(10, 3).double(), torch.randint(3, (10,))
-    state, preconditioner = load_stored(STORED_STATE), KFACPreconditioner(model, kl_clip=None)
+    state, preconditioner = load_stored(STORED_STATE), KFACPreconditioner(model, damping=0.01, kl_clip=None)
     preconditioner.load_state_dict(state)
     assert state["version"] == 1 and preconditioner.state_dict()["updates"]["0.weight"] == 2
     factors = {name: [factor.double() for factor in each] for name, each in state["factors"].items()}
     expected = dense_solves(factors, plain_gradients(model, F.cross_entropy, x, y), preconditioner.damping)
     preconditioner.backward(F.cross_entropy(model(x), y))
     assert_close(gradients(model), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("file", [STORED_STATE, "preconditioner_state_v2.pt"])
+def test_the_defaults_go_on_from_a_stored_state(file):
+    """Format 2 is of the same model and steps. Format 1 lacks the level of the loss, so it is updated at once."""
+    model, x, y = mlp().double(), torch.randn(10, 3).double(), torch.randint(3, (10,))
+    state, preconditioner = load_stored(file), KFACPreconditioner(model, kl_clip=None)
+    preconditioner.load_state_dict(state)
+    plain = plain_gradients(model, F.cross_entropy, x, y)
+    preconditioner.backward(F.cross_entropy(model(x), y))
+    after = preconditioner.state_dict()
+    assert (after["steps"], after["updates"]["0.weight"]) == (4, 3 if state["version"] == 1 else 2)
+    damping = state.get("levels", after["levels"])["damping"].double()
+    assert_close(gradients(model), factored_solves(after["factors"], plain, damping), rtol=1e-4, atol=1e-6)
 
 
 def tied(width):
@@ -315,7 +420,7 @@ def test_only_an_update_waits_for_the_device(transfers, device, scaled):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"version": 2}, "Upgrade curvext"),
+        (lambda state: state | {"version": 3}, "Upgrade curvext"),
         (lambda state: state["factors"], "no state of a KFACPreconditioner"),
         (lambda state: state | {"factors": {"5.weight": [torch.eye(3)]}}, "no parameter 5.weight"),
         (lambda state: state | {"factors": {"0.bias": [torch.eye(3)]}}, "no parameter 0.bias of the stored size"),
@@ -326,7 +431,7 @@ def test_a_state_that_does_not_fit_is_refused(change, message):
     preconditioner.load_state_dict(state)
     with pytest.raises(ValueError, match=message):
         preconditioner.load_state_dict(change(state))
-    assert_close(preconditioner.state_dict(), state)
+    assert_close(preconditioner.state_dict(), state | {"version": 2, "levels": {}})
 
 
 @pytest.mark.parametrize(
