@@ -86,6 +86,15 @@ def test_routed_experts(is_frozen_below):
     assert_padding_changes_nothing(model, summed, (batch, ids.where(flags(*lengths), -100)), alone)
 
 
+@pytest.mark.parametrize("lengths", [(5, 3), (5, 5)])
+@pytest.mark.parametrize("name", ["attention_mask", "key_padding_mask"])
+def test_a_mask_that_is_added_to_the_scores(name, lengths):
+    model, x, kept = extend(Net(lambda m, x, **_: m.a(x), a=nn.Linear(3, 2))), torch.randn(2, 5, 3), flags(*lengths)
+    with extract(EmpiricalKFAC()):
+        model(x, **{name: torch.where(kept, 0, -1e4)})[kept].square().sum().backward()
+    assert_close(model.a.weight.kfac_emp[1], x[kept].T @ x[kept] / sum(lengths))
+
+
 def test_packed_rows_with_padding_at_their_ends():
     model, x, mask = (
         extend(Net(lambda m, x, attention_mask: m.a(x), a=nn.Linear(3, 2))),

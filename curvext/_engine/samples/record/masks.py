@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from curvext._engine.base.torch.nodes import sequence_number
@@ -19,6 +20,7 @@ _DESCRIBES = {
     "tgt_key_padding_mask": (("tgt",), False),
     "memory_key_padding_mask": (("memory", "src"), False),
 }
+_BLOCKING = -1000  # Added to a score, less than this leaves a key out.
 
 
 class Mask(NamedTuple):
@@ -31,7 +33,10 @@ class Mask(NamedTuple):
 
     @property
     def kept(self) -> Tensor:
-        return self.values == 0 if self.marks_padding else self.values != 0
+        values = self.values
+        if self.marks_padding:
+            return values > _BLOCKING if values.is_floating_point() else values == 0
+        return torch.where((values > 0).any(), values > 0, values.float() > _BLOCKING)  # Flags, or else addends.
 
 
 @cache
