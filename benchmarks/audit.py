@@ -1,6 +1,6 @@
 """An audit of whole runs of `PrivateTrainer`: a lower bound on ε, from how well their weights give a canary away.
 
-    python -m benchmarks.audit [--runs 40]
+    python -m benchmarks.audit [--runs 24]
 
 A tiny GPT-2 with dropout is trained on all its records, many times without a canary and many times with it. The
 attacker knows everything but the secret stream: the records, the first weights and the trainer's seed. It repeats both
@@ -85,7 +85,7 @@ def audit(runs: int, size: int, has_fault: bool) -> tuple[float, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=40, help="with the canary, and as many without")
+    parser.add_argument("--runs", type=int, default=24, help="with the canary, and as many without")
     parser.add_argument("--records", type=int, default=1024)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

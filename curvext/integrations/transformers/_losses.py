@@ -19,7 +19,7 @@ from curvext.integrations.transformers._rows import IGNORED, Rows
 from curvext.privacy._snapshot import leaving_no_trace
 
 _LABELS = "labels", "shift_labels"
-_LENGTHS = 7, 10, 12
+_LENGTHS = 5, 6, 7  # Any table of positions has so many.
 Formula = Callable[[Tensor, Rows, float], Tensor]  # From logits, the batch and the label smoothing to `[count]`.
 
 
