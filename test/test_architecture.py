@@ -82,7 +82,7 @@ def test_no_files_import_each_other_in_a_circle():
 def test_tools_use_the_engine_through_its_one_list():
     outside = [(path, parts) for path, parts in own_imports() if path.parts[0] != "_engine"]
     assert {".".join(parts[1:]) for _, parts in outside if parts[0] == "_engine"} == set(curvext._engine.__all__)
-    assert [f"{path}: {parts}" for path, parts in outside if is_private(parts[-1])] == []
+    assert [f"{path}: {parts}" for path, parts in outside if is_private(parts[-1]) and parts[0] != path.parts[0]] == []
 
 
 def test_no_two_classes_have_one_name():

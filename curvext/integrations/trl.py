@@ -16,7 +16,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from curvext._engine.base.errors import UnsupportedError
 from curvext.integrations.transformers import PrivateTrainer
 from curvext.integrations.transformers._losses import next_token_losses
-from curvext.integrations.transformers._rows import IGNORED, Rows, one_item, require_unpacked
+from curvext.integrations.transformers._rows import IGNORED, ItemRows, one_item, require_unpacked
 
 __all__ = ["PrivateDPOTrainer", "PrivateSFTTrainer"]
 
@@ -28,7 +28,7 @@ class _PrivateTRLTrainer(PrivateTrainer):
 
     def sample_losses(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         """Return the loss that TRL's trainer gives for each item alone, `[N]`."""
-        rows = Rows.of(batch)
+        rows = ItemRows.of(batch)
         # Sharded parameters get their gradients by rule, and TRL's head has none.
         if self._joins_items and (rows.count > 1 or self.is_fsdp_enabled):
             return self._joined_losses(model, rows)
@@ -36,7 +36,7 @@ class _PrivateTRLTrainer(PrivateTrainer):
             raise UnsupportedError("With these settings, TRL's loss needs a batch for each item. Pass one at a time.")
         return self._silent_copy(self.args.device).compute_loss(model, dict(rows)).reshape(1)
 
-    def _joined_losses(self, model: nn.Module, rows: Rows) -> Tensor:
+    def _joined_losses(self, model: nn.Module, rows: ItemRows) -> Tensor:
         raise NotImplementedError
 
     def _silent_copy(self, device: torch.device) -> "_PrivateTRLTrainer":
@@ -77,7 +77,7 @@ class PrivateSFTTrainer(_PrivateTRLTrainer, SFTTrainer):
         self._joins_items = not self.aux_loss_enabled  # A router's balancing loss reads the whole batch.
         self._packing = self._packing or (self.args.max_length if self.args.packing else self.args.padding_free)
 
-    def _joined_losses(self, model: nn.Module, rows: Rows) -> Tensor:
+    def _joined_losses(self, model: nn.Module, rows: ItemRows) -> Tensor:
         labels = rows["labels"]
         if self.args.loss_type == "dft":
             terms = next_token_losses(model, rows, labels)
@@ -103,7 +103,7 @@ class PrivateSFTTrainer(_PrivateTRLTrainer, SFTTrainer):
         kept = slices["keep_start" if packing else args.truncation_mode]  # As TRL's packing does.
         return dataset.map(lambda item: {key: item[key][kept] for key in ("input_ids", "labels")})
 
-    def _collated(self, item: Any) -> Rows:
+    def _collated(self, item: Any) -> ItemRows:
         if not (self.args.packing or self.args.padding_free):
             return super()._collated(item)
         require_unpacked(item)
@@ -143,13 +143,13 @@ class PrivateDPOTrainer(_PrivateTRLTrainer, DPOTrainer):
             batch: From the trainer, each pair's chosen row is followed by its rejected one. Any other mapping is read
                 as TRL's collator makes it, with all chosen rows first.
         """
-        if not isinstance(batch, Rows):
+        if not isinstance(batch, ItemRows):
             count = len(batch["input_ids"]) // 2
             order = torch.arange(2 * count, device="cpu").view(2, count).T.flatten()
-            batch = Rows(_reordered(batch, order), torch.arange(2 * count, device="cpu") // 2)
+            batch = ItemRows(_reordered(batch, order), torch.arange(2 * count, device="cpu") // 2)
         return super().sample_losses(model, batch)
 
-    def _joined_losses(self, model: nn.Module, rows: Rows) -> Tensor:
+    def _joined_losses(self, model: nn.Module, rows: ItemRows) -> Tensor:
         """TRL scores each pair on its own, from detached log-probabilities. The chain rule joins that to the model."""
         references = self._references(rows)
         log_probs = self._log_probs(model, rows)
@@ -157,29 +157,29 @@ class PrivateDPOTrainer(_PrivateTRLTrainer, DPOTrainer):
         linear = rows.sums(log_probs * slopes.to(log_probs))
         return losses.to(linear) + (linear - linear.detach())
 
-    def _references(self, rows: Rows) -> list[Tensor]:
+    def _references(self, rows: ItemRows) -> list[Tensor]:
         """Return the reference's log-probabilities of the chosen and of the rejected answers, each `[N]`."""
         if self.precompute_ref_logps:
             return [rows[key] for key in _REFERENCES]
         chosen_first = torch.arange(2 * rows.count, device="cpu").view(-1, 2).T.flatten()
         return list(self.compute_ref_log_probs(self.ref_model or self.model, _reordered(rows, chosen_first)))
 
-    def _log_probs(self, model: nn.Module, rows: Rows) -> Tensor:
+    def _log_probs(self, model: nn.Module, rows: ItemRows) -> Tensor:
         """Return `[2N, T − 1]`: the log-probability of each next token of an answer, and zero elsewhere."""
         inputs = {key: value for key, value in rows.items() if key not in ("completion_mask", *_REFERENCES)}
         labels = rows["input_ids"].masked_fill(rows["completion_mask"] == 0, IGNORED)
         if not (self.args.padding_free or self._packing):
-            terms = next_token_losses(model, Rows(inputs | {"use_cache": False}), labels)
+            terms = next_token_losses(model, ItemRows(inputs | {"use_cache": False}), labels)
             return -terms[:, -labels.shape[1] : -1]
         mask = inputs.pop("attention_mask") != 0
         inputs["position_ids"] = mask.cumsum(1) - 1
         packed = {key: value[mask][None] for key, value in inputs.items()}
         packed_labels = labels[mask][None].masked_fill(packed["position_ids"] == 0, IGNORED)
-        terms = next_token_losses(model, Rows(packed | {"use_cache": False}), packed_labels)
+        terms = next_token_losses(model, ItemRows(packed | {"use_cache": False}), packed_labels)
         return -terms.new_zeros(mask.shape).index_put((mask,), terms[0])[:, :-1]
 
     @torch.enable_grad()
-    def _pair_losses(self, rows: Rows, log_probs: Tensor, references: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _pair_losses(self, rows: ItemRows, log_probs: Tensor, references: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the losses and their derivatives by `log_probs`. On the host, TRL's many reads stall no device."""
         log_probs = log_probs.cpu().requires_grad_()
         twin = self._silent_copy(log_probs.device)

@@ -41,7 +41,7 @@ class _Collator:
         return self.collate(fetch_all(indices) if fetch_all else [self.dataset[index] for index in indices])
 
 
-class _Pieces:
+class _PiecesOfBatch:
     """One rank's part of one batch. Each piece is loaded when it is reached."""
 
     def __init__(self, collator: _Collator, parts: list[list[int]], source: np.random.Generator) -> None:
@@ -75,7 +75,7 @@ class _PoissonLoader:
     def __len__(self) -> int:
         return self.steps
 
-    def __iter__(self) -> Iterator[_Pieces]:
+    def __iter__(self) -> Iterator[_PiecesOfBatch]:
         secret = gather(fresh_secret(self.generator), self.group)[0]
         source = stream(secret, "inclusions")
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
@@ -85,7 +85,7 @@ class _PoissonLoader:
             batch = np.sort(source.choice(size, source.binomial(size, self.rate), replace=False, shuffle=False))
             count = max(1, math.ceil(np.bincount(batch % ranks, minlength=1).max() / self.piece_size))
             parts = _split(batch[batch % ranks == rank].tolist(), count, self.piece_size)
-            yield _Pieces(self.collator, parts, stream(secret, "loading", rank, step))
+            yield _PiecesOfBatch(self.collator, parts, stream(secret, "loading", rank, step))
 
 
 def _split(indices: list[int], count: int, most: int) -> list[list[int]]:

@@ -47,6 +47,14 @@ class Snapshot:
                 data.resize_(copy.shape).copy_(copy)
             tensor.data = data
 
+    def undo_writes(self, to_parameters: bool) -> None:
+        """Put back the tensors alone. Modes and other attributes may have been set since, and steps been taken."""
+        self._attributes = []
+        if not to_parameters:
+            self._tables = [each for each in self._tables if not any(isinstance(t, nn.Parameter) for t in each[1].values())]
+            self._tensors = [each for each in self._tensors if not isinstance(each[0], nn.Parameter)]
+        self.restore()
+
     def is_outdated(self) -> bool:
         for table, content in (*self._attributes, *self._tables):
             if len(table) != len(content) or any(table.get(name) is not value for name, value in content.items()):

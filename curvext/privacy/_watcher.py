@@ -176,16 +176,18 @@ class Watcher:
         n, holders = (
             (1, _one_sample(watched)) if call is None or nodes is None else (watched.n, _holders(watched, call))
         )
-        last = self._snapshot()
+        last, has_written = self._snapshot(), False
         try:
             (watched.before or last).restore()
             with without_zero_layers([] if self._is_sharded else list(self._model.parameters())):
                 has_shown = Experiment(watched.rerun, holders, n, self._snapshot(), read).run()
         except WritesData:
-            last = watched.before or last
+            has_written = True
             raise
         finally:
             last.restore()
+            if has_written and watched.before:
+                watched.before.undo_writes(to_parameters=call is not None)
         tried = self._tried.setdefault((*watched.key[:2], n > 1), _Tried())
         tried.attempts += not has_shown
         if has_shown or tried.attempts >= _MOST_ATTEMPTS:

@@ -156,3 +156,13 @@ def test_a_parameter_outside_the_model():
 def test_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         private(mlp(), **options)
+
+
+def test_undoing_an_earlier_pass_that_wrote_data_keeps_the_mode_and_the_weights():
+    model, (x, y) = mlp(nn.BatchNorm1d(5)), batch()
+    engine, _ = private(model)
+    model(x)
+    model.eval()[0].weight.data.fill_(0.5)
+    with pytest.raises(UnsupportedError, match="running_mean"):
+        engine.backward(sample_losses(model(x), y))
+    assert not model[1].training and (model[0].weight == 0.5).all() and not model[1].running_mean.any()

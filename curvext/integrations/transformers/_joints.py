@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from curvext._engine.base.ranks import gather
 from curvext.integrations.transformers._made_up import Outline, made_up, without_chance
-from curvext.integrations.transformers._rows import Joint, Rows
+from curvext.integrations.transformers._rows import Joint, ItemRows
 from curvext.privacy._separation import MixedLosses
 from curvext.privacy._shards import group_of
 
@@ -34,7 +34,7 @@ class Joints:
     """
 
     def __init__(
-        self, model: nn.Module, gradient: Callable[[Sequence[Rows], Joint], Tensor], most: int, is_casting: bool
+        self, model: nn.Module, gradient: Callable[[Sequence[ItemRows], Joint], Tensor], most: int, is_casting: bool
     ) -> None:
         self._model, self._gradient, self._most = model, gradient, most
         self._ranks = group_of(model)  # Sharded ranks must all make the same passes.

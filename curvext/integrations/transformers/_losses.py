@@ -15,22 +15,22 @@ from curvext._engine.drivers.datasets.batch import evaluation_mode
 from curvext._engine.hooks import disable
 from curvext.integrations.transformers._head import losses_from_head
 from curvext.integrations.transformers._made_up import Column, Outline, made_up, outline_of
-from curvext.integrations.transformers._rows import IGNORED, Rows
+from curvext.integrations.transformers._rows import IGNORED, ItemRows
 from curvext.privacy._snapshot import leaving_no_trace
 
 _LABELS = "labels", "shift_labels"
 _LENGTHS = 5, 6, 7  # Any table of positions has so many.
-Formula = Callable[[Tensor, Rows, float], Tensor]  # From logits, the batch and the label smoothing to `[count]`.
+Formula = Callable[[Tensor, ItemRows, float], Tensor]  # From logits, the batch and the label smoothing to `[count]`.
 
 
 class OwnLoss:
     """Finds out on made-up items how a model's loss follows from its logits, once for each set of inputs."""
 
-    def __init__(self, place: Callable[[Rows], Rows], smoothing: float) -> None:
+    def __init__(self, place: Callable[[ItemRows], ItemRows], smoothing: float) -> None:
         self._place, self._smoothing = place, smoothing
         self._found: dict[frozenset, _Finding | None] = {}
 
-    def __call__(self, model: nn.Module, rows: Rows) -> Tensor:
+    def __call__(self, model: nn.Module, rows: ItemRows) -> Tensor:
         finding = self._finding(model, rows)
         if finding == _Finding(_next_tokens, needs_labels=False):
             terms = next_token_losses(model, rows, rows["labels"], self._smoothing)
@@ -52,9 +52,9 @@ class OwnLoss:
             )
         return loss.reshape(1)
 
-    def _finding(self, model: nn.Module, rows: Rows) -> "_Finding | None":
+    def _finding(self, model: nn.Module, rows: ItemRows) -> "_Finding | None":
         inputs = {name: value for name, value in rows.items() if not isinstance(value, bool)}  # Such as `use_cache`.
-        if "labels" not in inputs or (outline := outline_of([Rows(inputs, rows.owners)])) is None:
+        if "labels" not in inputs or (outline := outline_of([ItemRows(inputs, rows.owners)])) is None:
             return None
         key = frozenset((name, dtype) for name, dtype, *_ in outline if name not in ("attention_mask", "position_ids"))
         if key not in self._found:
@@ -114,7 +114,7 @@ def _has_auxiliary_loss(output: Any) -> bool:
     return isinstance(output, Mapping) and isinstance(output.get("aux_loss"), Tensor)
 
 
-def _reproduces(formula: Formula, logits: Tensor, rows: Rows, own: Tensor | None) -> bool:
+def _reproduces(formula: Formula, logits: Tensor, rows: ItemRows, own: Tensor | None) -> bool:
     if own is None:  # Then only the labels can tell.
         is_real = rows["labels"].is_floating_point()
         return logits.ndim < 3 and formula is (_squares if logits[0].numel() == 1 else _flags if is_real else _classes)
@@ -140,11 +140,11 @@ def _logits_in(output: Any) -> Tensor:
     return output.to(torch.promote_types(output.dtype, torch.float32))
 
 
-def _logits(model: nn.Module, rows: Rows, with_labels: bool) -> Tensor:
+def _logits(model: nn.Module, rows: ItemRows, with_labels: bool) -> Tensor:
     return _logits_in(model(**{key: value for key, value in rows.items() if with_labels or key not in _LABELS}))
 
 
-def next_token_losses(model: nn.Module, rows: Rows, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def next_token_losses(model: nn.Module, rows: ItemRows, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """Return `[R, T]`: at each position the cross-entropy of the next one's label, or zero if that is ignored."""
 
     def targets(positions: Tensor) -> Tensor:
@@ -171,40 +171,40 @@ def _cross_entropies(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor
     return terms.view(labels.shape)
 
 
-def _mean_over_tokens(logits: Tensor, labels: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _mean_over_tokens(logits: Tensor, labels: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean_over_scored(_cross_entropies(logits, labels, smoothing), labels, rows)
 
 
-def _mean_over_scored(terms: Tensor, labels: Tensor, rows: Rows) -> Tensor:
+def _mean_over_scored(terms: Tensor, labels: Tensor, rows: ItemRows) -> Tensor:
     return rows.sums(terms) / rows.sums((labels != IGNORED).long()).clamp(min=1)
 
 
-def _tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _tokens(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean_over_tokens(logits, _on_all_positions(rows["labels"], logits), rows, smoothing)
 
 
-def _next_tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _next_tokens(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean_over_tokens(logits, _shifted(_on_all_positions(rows["labels"], logits)), rows, smoothing)
 
 
-def _given_next_tokens(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _given_next_tokens(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean_over_tokens(logits, _on_all_positions(rows["shift_labels"], logits), rows, smoothing)
 
 
-def _classes(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _classes(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     labels = rows["labels"].to(logits.device, torch.long).reshape(len(logits), 1)
     return _mean_over_tokens(logits[:, None], labels, rows, smoothing)
 
 
-def _mean(terms: Tensor, rows: Rows) -> Tensor:
+def _mean(terms: Tensor, rows: ItemRows) -> Tensor:
     return rows.sums(terms) / rows.sums(torch.ones_like(terms))
 
 
-def _squares(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _squares(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean(F.mse_loss(logits, rows["labels"].to(logits).reshape(logits.shape), reduction="none"), rows)
 
 
-def _flags(logits: Tensor, rows: Rows, smoothing: float) -> Tensor:
+def _flags(logits: Tensor, rows: ItemRows, smoothing: float) -> Tensor:
     return _mean(F.binary_cross_entropy_with_logits(logits, rows["labels"].to(logits), reduction="none"), rows)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from curvext._engine.base.torch.modules import Dropout
 from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext.integrations.transformers._rows import IGNORED, Rows, is_label
+from curvext.integrations.transformers._rows import IGNORED, ItemRows, is_label
 
 
 class Column(NamedTuple):
@@ -24,7 +24,7 @@ class Column(NamedTuple):
 Outline = tuple[Column, ...]
 
 
-def outline_of(items: Sequence[Rows]) -> Outline | None:
+def outline_of(items: Sequence[ItemRows]) -> Outline | None:
     """Return None if the items differ in more than their lengths."""
     if any(item.keys() != items[0].keys() for item in items):
         return None
@@ -40,7 +40,7 @@ def outline_of(items: Sequence[Rows]) -> Outline | None:
     return tuple(columns)
 
 
-def made_up(outline: Outline, length: int | None, seed: int, model: nn.Module, classes: int = 2) -> Rows:
+def made_up(outline: Outline, length: int | None, seed: int, model: nn.Module, classes: int = 2) -> ItemRows:
     """Return an item in which the inputs that vary have this length, or else their greatest."""
     source = torch.Generator("cpu").manual_seed(seed)
     batch: dict[str, Tensor] = {}
@@ -61,7 +61,7 @@ def made_up(outline: Outline, length: int | None, seed: int, model: nn.Module, c
             if is_label(name) and len(shape) == 2 and shape[1] > 4:
                 values[:, 2] = IGNORED
         batch[name] = values.to(dtype).contiguous()
-    return Rows(batch, torch.zeros(outline[0].shape[0], dtype=torch.long, device="cpu"))
+    return ItemRows(batch, torch.zeros(outline[0].shape[0], dtype=torch.long, device="cpu"))
 
 
 def _tokens(shape: tuple[int, ...], source: torch.Generator, model: nn.Module) -> Tensor:

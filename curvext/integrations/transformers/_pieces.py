@@ -14,14 +14,14 @@ from curvext._engine.base.ranks import gather
 from curvext._engine.hooks import samples
 from curvext.integrations.transformers._joints import Joints
 from curvext.integrations.transformers._made_up import outline_of
-from curvext.integrations.transformers._rows import Joint, Rows, can_be_packed, joined
+from curvext.integrations.transformers._rows import Joint, ItemRows, can_be_packed, joined
 from curvext.privacy import PrivacyEngine
 from curvext.privacy._clipping import clipped_gradient, clipped_sums
 from curvext.privacy._separation import MixedLosses, require_no_side_channel
 from curvext.privacy._shards import group_of, local, stored_parameters
 from curvext.privacy._snapshot import leaving_no_trace
 
-Sample = list[Rows]  # One item, or all those of a person.
+Sample = list[ItemRows]  # One item, or all those of a person.
 _UNBOUNDED = 1e15  # Clipping would hide a factor that depends on the batch.
 
 
@@ -49,8 +49,8 @@ class Pieces:
         self,
         engine: PrivacyEngine,
         model: nn.Module,
-        losses: Callable[[Rows], Tensor],
-        place: Callable[[Rows], Rows],
+        losses: Callable[[ItemRows], Tensor],
+        place: Callable[[ItemRows], ItemRows],
         size: int,
         packing: bool | int,
         is_casting: bool,
@@ -63,7 +63,7 @@ class Pieces:
         self._takes_mask = "attention_mask" in inspect.signature(base.forward).parameters
         self._pad_token = getattr(getattr(base, "config", None), "pad_token_id", None) or 0
 
-    def run(self, piece: list[Sample], may_join: bool, any_item: Callable[[], Rows]) -> list[Tensor]:
+    def run(self, piece: list[Sample], may_join: bool, any_item: Callable[[], ItemRows]) -> list[Tensor]:
         """Return the samples' losses. `any_item` serves a rank that must take part in a pass and has no sample."""
         require_no_side_channel(self._model, 1)  # Before a forward pass can leave data in it.
         passes = self._passes(piece) if may_join else [_Pass([sample], None) for sample in piece]
@@ -144,10 +144,10 @@ class Pieces:
         self._engine._backward_one(parts())
         return torch.stack(terms).sum()
 
-    def _joined(self, items: Sequence[Rows], joint: Joint | None) -> Rows:
+    def _joined(self, items: Sequence[ItemRows], joint: Joint | None) -> ItemRows:
         return self._place(joined(items, joint or "right", self._pad_token, self._takes_mask))
 
-    def _item_losses(self, rows: Rows) -> Tensor:
+    def _item_losses(self, rows: ItemRows) -> Tensor:
         losses = self._losses(rows)
         if not isinstance(losses, Tensor) or losses.shape != (rows.count,):
             found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
@@ -170,7 +170,7 @@ class Pieces:
         totals = losses.new_zeros(len(sizes)).index_add(0, sample_of_item.to(losses.device), losses)
         return totals / sizes.to(losses.device)
 
-    def _gradient(self, items: Sequence[Rows], joint: Joint) -> Tensor:
+    def _gradient(self, items: Sequence[ItemRows], joint: Joint) -> Tensor:
         """Return some thousand entries of the sum of the items' gradients, for each parameter."""
         parameters = [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
         with leaving_no_trace(self._model):

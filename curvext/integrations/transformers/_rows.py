@@ -20,7 +20,7 @@ _PREPACKED = (
 )
 
 
-class Rows(dict[str, Any]):
+class ItemRows(dict[str, Any]):
     """The inputs of a model for `count` items. The main input comes first.
 
     Attributes:
@@ -33,9 +33,9 @@ class Rows(dict[str, Any]):
         self.count = int(self.owners.max()) + 1
 
     @classmethod
-    def of(cls, batch: Mapping[str, Any]) -> "Rows":
+    def of(cls, batch: Mapping[str, Any]) -> "ItemRows":
         """Any other mapping has an item in each row."""
-        if isinstance(batch, Rows):
+        if isinstance(batch, ItemRows):
             return batch
         return cls({key: batch[key] for key in sorted(batch, key=lambda key: key != "input_ids")})
 
@@ -52,7 +52,7 @@ class Rows(dict[str, Any]):
         return terms.new_zeros(self.count).index_add(0, self.owners.flatten().to(terms.device), terms.flatten())
 
 
-def one_item(batch: Any, main_input: str) -> Rows:
+def one_item(batch: Any, main_input: str) -> ItemRows:
     """Read what a collator made of a single item."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"The collator must return the model's inputs by name, not a {type(batch).__name__}.")
@@ -63,7 +63,7 @@ def one_item(batch: Any, main_input: str) -> Rows:
         raise UnsupportedError(_PREPACKED)
     preferred = main_input, "input_ids", "inputs_embeds", *(key for key in tensors if not is_label(key)), *tensors
     first = next(key for key in preferred if key in tensors)
-    return Rows({first: given[first], **given}, torch.zeros(len(given[first]), dtype=torch.long, device="cpu"))
+    return ItemRows({first: given[first], **given}, torch.zeros(len(given[first]), dtype=torch.long, device="cpu"))
 
 
 def require_unpacked(item: Any) -> None:
@@ -86,7 +86,7 @@ def is_label(key: str) -> bool:
     return "label" in key
 
 
-def joined(items: Sequence[Rows], joint: Joint, pad_token: int, takes_mask: bool) -> Rows:
+def joined(items: Sequence[ItemRows], joint: Joint, pad_token: int, takes_mask: bool) -> ItemRows:
     """Join items that differ at most in their lengths. Only an experiment can tell whether a model keeps them apart."""
     if len(items) == 1:
         return items[0]
@@ -102,15 +102,15 @@ def joined(items: Sequence[Rows], joint: Joint, pad_token: int, takes_mask: bool
         else:
             filler = IGNORED if is_label(key) else pad_token if key.endswith("input_ids") else 0
             batch[key] = pad_sequence([row for value in values for row in value], True, filler, joint)
-    return Rows(batch, torch.cat([item.owners + place for place, item in enumerate(items)]))
+    return ItemRows(batch, torch.cat([item.owners + place for place, item in enumerate(items)]))
 
 
-def can_be_packed(item: Rows) -> bool:
+def can_be_packed(item: ItemRows) -> bool:
     """It must be one row without padding."""
     return item.main.ndim > 1 and len(item.main) == 1 and ("attention_mask" not in item or item["attention_mask"].all())
 
 
-def _packed(items: Sequence[Rows]) -> Rows:
+def _packed(items: Sequence[ItemRows]) -> ItemRows:
     """Transformers tells documents apart by positions that start again, if it has neither a mask nor a cache."""
     lengths = torch.tensor([item.main.shape[1] for item in items], device="cpu")
     batch: dict[str, Any] = {}
@@ -121,4 +121,4 @@ def _packed(items: Sequence[Rows]) -> Rows:
         batch["position_ids"] = torch.cat([torch.arange(length) for length in lengths.tolist()])[None]
     if "labels" in batch and batch["labels"].shape == batch["position_ids"].shape:
         batch["labels"][0, lengths.cumsum(0) - lengths] = IGNORED  # No document is to predict the next one.
-    return Rows(batch | {"use_cache": False}, torch.repeat_interleave(lengths)[None])
+    return ItemRows(batch | {"use_cache": False}, torch.repeat_interleave(lengths)[None])

@@ -20,7 +20,7 @@ from curvext._engine.base.ranks import Group
 from curvext.integrations.transformers._losses import OwnLoss
 from curvext.integrations.transformers._people import People
 from curvext.integrations.transformers._pieces import Pieces
-from curvext.integrations.transformers._rows import Rows, one_item, require_unpacked
+from curvext.integrations.transformers._rows import ItemRows, one_item, require_unpacked
 from curvext.privacy import PrivacyEngine, poisson_loader
 from curvext.privacy._randomness import fresh_secret, require_generator, require_no_seed, stream, torch_generator
 
@@ -105,7 +105,7 @@ class PrivateTrainer(Trainer):
             batch: Its inputs, with the items' rows in order. `batch.sums(terms)` adds up `[rows, positions]` terms to
                 `[N]`, also where an item has several rows or a packed row has several items.
         """
-        return self._own_loss(model, Rows.of(batch))
+        return self._own_loss(model, ItemRows.of(batch))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As for `Trainer`. The privacy spent goes on from the checkpoint, or else from this trainer's last run."""
@@ -212,7 +212,7 @@ class PrivateTrainer(Trainer):
         drawn = [list(map(self._collated, sample if self._user_column else [sample])) for sample in piece]
         return self._pieces.run(drawn, self._joins_items, lambda: self._collated(self.train_dataset[0]))
 
-    def _collated(self, item: Any) -> Rows:
+    def _collated(self, item: Any) -> ItemRows:
         """The collator sees one item at a time, so that it cannot let one change another."""
         require_unpacked(item)  # Its marks may be among the unused columns.
         collate = self.data_collator
@@ -221,12 +221,12 @@ class PrivateTrainer(Trainer):
             collate = RemoveColumnsCollator(collate, [*self._signature_columns, "labels", "shift_labels"])
         return one_item(collate([item]), getattr(self.model, "main_input_name", ""))
 
-    def _on_device(self, rows: Rows) -> Rows:
-        return Rows(self._prepare_inputs(dict(rows)), rows.owners)
+    def _on_device(self, rows: ItemRows) -> ItemRows:
+        return ItemRows(self._prepare_inputs(dict(rows)), rows.owners)
 
-    def _losses(self, rows: Rows) -> Tensor:
+    def _losses(self, rows: ItemRows) -> Tensor:
         with self.compute_loss_context_manager():
-            return self.sample_losses(self.model, Rows(rows, rows.owners))
+            return self.sample_losses(self.model, ItemRows(rows, rows.owners))
 
     def _require_private_settings(self) -> None:
         for cause in (cause for cause, applies in self._refusals().items() if applies):
