@@ -14,16 +14,25 @@ from curvext import (
     spectrum,
     utils,
 )
-from curvext._engine.base.errors import AssumptionWarning, SlowPathWarning, UnsupportedError
-from curvext._engine.drivers.compile.step import compile_step
-from curvext._engine.drivers.datasets.accumulate import accumulate
-from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.graph.head import linear_cross_entropy
-from curvext._engine.hooks import disable, extend, samples, unextend
-from curvext._engine.plan.explanation import explain
-from curvext._engine.plan.rules.user import register_rule
-from curvext._engine.run.context import backpack, extract
-from curvext._engine.run.extension import Extension
+from curvext._engine import (
+    AssumptionWarning,
+    Block,
+    Extension,
+    Outers,
+    SlowPathWarning,
+    UnsupportedError,
+    accumulate,
+    backpack,
+    compile_step,
+    disable,
+    explain,
+    extend,
+    extract,
+    linear_cross_entropy,
+    register_rule,
+    samples,
+    unextend,
+)
 from curvext.checks._verify import verify
 from curvext.utils._cleanup import memory_cleanup
 

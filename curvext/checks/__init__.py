@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import warn
+from curvext._engine import warn
 from curvext.checks._function import CheckedFunction, Coordinate, Selector, subscript
 
 __all__ = ["GradientMismatch", "check_gradient", "check_jacobian"]

@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.torch.tensors import tree_map_only
-from curvext._engine.curvature.hessian import LocalHessian
-from curvext._engine.curvature.jacobian import JacobianProducts, pull_back
-from curvext._engine.curvature.objective import seed_columns
-from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
-from curvext._engine.graph.second_order import (
+from curvext._engine import (
+    Batch,
+    Cut,
+    JacobianProducts,
+    LocalHessian,
+    ModelGraph,
     NoSecondDerivative,
     differentiable_gradients,
+    extended,
+    pull_back,
     require_twice_differentiable,
+    scratch_buffers,
+    seed_columns,
+    sweep,
+    tensors_in,
+    tree_map_only,
 )
-from curvext._engine.graph.sweep import sweep
-from curvext._engine.hooks import extended
-from curvext._engine.plan.cut import Cut
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.samples.record.inputs import tensors_in
 
 
 class NotAlone(Exception):

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 
 from curvext import extensions as ext
-from curvext._engine.base.arguments import picked
-from curvext._engine.base.torch.tensors import as_real, tree_leaves
-from curvext._engine.curvature.sources import ExactRoot, OneHotColumns
-from curvext._engine.forms.reductions.custom import Block, called, joined
-from curvext._engine.run.extension import Extension
+from curvext._engine import Block, ExactRoot, Extension, OneHotColumns, as_real, called, joined, picked, tree_leaves
 from curvext.checks._reference import Reference
 
 Comparison = tuple[Tensor, Tensor] | None  # An approximation has none.

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.torch.modes import unintercepted
-from curvext._engine.base.torch.tensors import keystr, tree_flatten_with_path
-from curvext._engine.hooks import disable
+from curvext._engine import disable, keystr, tree_flatten_with_path, unintercepted
 from curvext.checks._sandbox import Sandbox, map_leaves
 
 Selector = Sequence[int | str] | int | str | None

@@ -6,12 +6,18 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from curvext._engine.curvature.hessian import LocalHessian
-from curvext._engine.curvature.jacobian import JacobianProducts, pull_back
-from curvext._engine.curvature.objective import Objective
-from curvext._engine.curvature.sources import GRADIENT, ExactRoot, Source
-from curvext._engine.curvature.sqrt import Columns
-from curvext._engine.graph.second_order import differentiable_gradients, require_twice_differentiable
+from curvext._engine import (
+    GRADIENT,
+    Columns,
+    ExactRoot,
+    JacobianProducts,
+    LocalHessian,
+    Objective,
+    Source,
+    differentiable_gradients,
+    pull_back,
+    require_twice_differentiable,
+)
 from curvext.checks._alone import Alone
 
 

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from curvext._engine.base.torch.modules import buffer_table, parameter_table
-from curvext._engine.base.torch.tensors import tree_map
+from curvext._engine import buffer_table, parameter_table, tree_map
 
 _NARROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _NARROWING_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)

@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvext import extensions as ext
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.table import table
-from curvext._engine.curvature.objective import Objective
-from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
-from curvext._engine.graph.second_order import NoSecondDerivative
-from curvext._engine.hooks import extended
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.reuse import make_plan
-from curvext._engine.run.context import extract, require_extensions
-from curvext._engine.run.extension import Extension
+from curvext._engine import (
+    Batch,
+    Extension,
+    ModelGraph,
+    NoSecondDerivative,
+    Objective,
+    UnsupportedError,
+    extended,
+    extract,
+    make_plan,
+    require_extensions,
+    scratch_buffers,
+    table,
+)
 from curvext.checks._alone import Alone, NotAlone
 from curvext.checks._expected import comparison
 from curvext.checks._reference import Reference

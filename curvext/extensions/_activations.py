@@ -5,11 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.curvature.objective import Objective
-from curvext._engine.curvature.residual import NonlinearOps
-from curvext._engine.graph.ops import Edge, Op
-from curvext._engine.graph.second_order import require_twice_differentiable
+from curvext._engine import Edge, NonlinearOps, Objective, Op, UnsupportedError, require_twice_differentiable
 
 MODIFICATIONS: dict[str, Callable[[Tensor], Tensor]] = {"clip": torch.relu, "abs": torch.abs}
 

@@ -3,9 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from curvext._engine.run.clipping import clipped_sum
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import Extension, Reader, Run, clipped_sum
 
 
 class ClippedGrad(Extension):

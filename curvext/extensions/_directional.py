@@ -6,15 +6,21 @@ from math import isqrt
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import InputError
-from curvext._engine.base.ranks import whole
-from curvext._engine.base.torch.tensors import wide
-from curvext._engine.forms.convolution import Convolution
-from curvext._engine.forms.kernels.matmul import matmul
-from curvext._engine.forms.kernels.memory import Scratch, chunk_size, spans
-from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import (
+    Block,
+    Convolution,
+    Extension,
+    InputError,
+    Outers,
+    Reader,
+    Run,
+    Scratch,
+    chunk_size,
+    matmul,
+    spans,
+    whole,
+    wide,
+)
 
 _SAMPLES = 64  # That share one reading of the directions.
 

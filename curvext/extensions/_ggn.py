@@ -5,12 +5,7 @@ from collections.abc import Iterable
 from einops import rearrange
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer, sample_indices
-from curvext._engine.forms.kernels.squares import squares
-from curvext._engine.forms.reductions.custom import Block
-from curvext._engine.forms.reductions.statistics import SampleSquares
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import Block, Extension, Reader, Run, SampleSquares, positive_integer, sample_indices, squares
 from curvext.extensions._gradients import InnerProducts, SumOfSquares, Values
 
 

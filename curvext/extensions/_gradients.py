@@ -7,15 +7,23 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from curvext._engine.base.arguments import chosen_samples, sample_indices
-from curvext._engine.base.torch.tensors import as_real
-from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.forms.kernels.squares import squared_lengths, squares
-from curvext._engine.forms.reductions.custom import Block
-from curvext._engine.forms.reductions.kernel import Kernel
-from curvext._engine.forms.reductions.statistics import Dots, Norms, Squares, Stack
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import (
+    GRADIENT,
+    Block,
+    Dots,
+    Extension,
+    Kernel,
+    Norms,
+    Reader,
+    Run,
+    Squares,
+    Stack,
+    as_real,
+    chosen_samples,
+    sample_indices,
+    squared_lengths,
+    squares,
+)
 
 
 class Values(Extension):

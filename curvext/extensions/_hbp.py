@@ -7,26 +7,30 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.tensors import at_least_float32
-from curvext._engine.curvature.chain import Link, find_chain
-from curvext._engine.curvature.kfra import Descent
-from curvext._engine.forms.factored import Factored
-from curvext._engine.forms.kernels.memory import Scratch
-from curvext._engine.forms.kernels.moment import Moment
-from curvext._engine.forms.reductions.factors import Factors, FactorSetting
-from curvext._engine.forms.reductions.input_factor import (
+from curvext._engine import (
+    Descent,
+    Edge,
+    Factored,
     FactorOptions,
+    Factors,
+    FactorSetting,
+    Group,
     InputFactor,
+    Link,
+    Merger,
+    Moment,
+    Parameters,
+    Reader,
+    Run,
+    Scratch,
     SharedMoments,
+    UnsupportedError,
+    add_into,
     add_sums,
+    at_least_float32,
+    find_chain,
     position_sums,
 )
-from curvext._engine.graph.ops import Edge
-from curvext._engine.graph.sweep import add_into
-from curvext._engine.run.merging import Merger, Parameters
-from curvext._engine.run.run import Reader, Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 from curvext.extensions._kronecker import KroneckerFactors, shared_moments
 

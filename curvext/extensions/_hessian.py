@@ -2,13 +2,19 @@
 
 from torch import Tensor
 
-from curvext._engine.curvature.residual import NonlinearOps, ResidualRoots, residual_diagonal
-from curvext._engine.curvature.sources import ExactRoot
-from curvext._engine.forms.kernels.memory import clone
-from curvext._engine.forms.reductions.statistics import SampleSquares, Squares
-from curvext._engine.graph.second_order import require_twice_differentiable
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import (
+    ExactRoot,
+    Extension,
+    NonlinearOps,
+    Reader,
+    ResidualRoots,
+    Run,
+    SampleSquares,
+    Squares,
+    clone,
+    require_twice_differentiable,
+    residual_diagonal,
+)
 from curvext.extensions._ggn import SampleDiagonals
 
 

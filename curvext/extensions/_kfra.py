@@ -2,10 +2,7 @@
 
 from functools import partial
 
-from curvext._engine.curvature.chain import find_chain
-from curvext._engine.curvature.kfra import Descent
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import Descent, Extension, Reader, Run, find_chain
 from curvext.extensions._kronecker import shared_moments
 
 

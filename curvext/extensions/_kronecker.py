@@ -4,19 +4,27 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.errors import InputError
-from curvext._engine.base.parameter_set import NONE, ParameterSet
-from curvext._engine.base.parameters import biases_of
-from curvext._engine.base.ranks import Group
-from curvext._engine.curvature.sources import Source
-from curvext._engine.forms.reductions.factors import Factors, FactorSetting
-from curvext._engine.forms.reductions.input_factor import MAX_DIM, FactorOptions, SharedMoments
-from curvext._engine.plan.padding import Padding
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.factor_sums import FactorSum
-from curvext._engine.run.merging import Merger, Parameters
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import (
+    MAX_DIM,
+    NONE,
+    Extension,
+    FactorOptions,
+    Factors,
+    FactorSetting,
+    FactorSum,
+    Group,
+    InputError,
+    Merger,
+    Padding,
+    Parameters,
+    ParameterSet,
+    Reader,
+    Run,
+    SharedMoments,
+    Source,
+    biases_of,
+    positive_integer,
+)
 
 Approximation = Literal["expand", "reduce", "backpack"]
 

@@ -7,27 +7,31 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.torch.tensors import version_of
-from curvext._engine.curvature.hessian import LocalHessian
-from curvext._engine.curvature.objective import Objective, require_predictions
-from curvext._engine.curvature.products import (
+from curvext._engine import (
+    Collector,
+    Edge,
+    ExactRoot,
+    Extension,
+    Form,
+    LocalHessian,
+    ModelGraph,
+    NoSecondDerivative,
+    Objective,
     Product,
+    Reader,
+    Run,
+    Scratch,
+    UnsupportedError,
+    add_into,
     batched,
     ggn_product,
     hessian_product,
+    require_predictions,
     require_second_derivatives,
+    require_twice_differentiable,
+    sweep,
+    version_of,
 )
-from curvext._engine.curvature.sources import ExactRoot
-from curvext._engine.forms.base import Form
-from curvext._engine.forms.kernels.memory import Scratch
-from curvext._engine.graph.ops import Edge
-from curvext._engine.graph.second_order import NoSecondDerivative, require_twice_differentiable
-from curvext._engine.graph.sweep import add_into, sweep
-from curvext._engine.plan.collector import Collector
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
 from curvext.extensions._activations import MODIFICATIONS, activation_curvatures
 
 BlockProduct = Callable[[int, Tensor], Tensor]  # From a parameter's index and `[V, *p]` to `[V, *p]`.

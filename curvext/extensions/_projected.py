@@ -10,14 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.cache import Cache
-from curvext._engine.base.torch.modules import without_wrappers
-from curvext._engine.base.torch.tensors import as_real, wide
-from curvext._engine.forms.convolution import Convolution
-from curvext._engine.forms.kernels.matmul import product
-from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.run.extension import Extension
+from curvext._engine import (
+    Block,
+    Cache,
+    Convolution,
+    Extension,
+    Outers,
+    as_real,
+    positive_integer,
+    product,
+    wide,
+    without_wrappers,
+)
 
 _maps = Cache(2**28)
 

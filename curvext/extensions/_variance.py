@@ -4,19 +4,25 @@ from functools import partial
 
 from torch import Tensor
 
-from curvext._engine.base.placement import Scattered
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.base.torch.sharding import is_distributed
-from curvext._engine.base.torch.tensors import wide
-from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.forms.kernels.squares import squares
-from curvext._engine.forms.reductions.custom import Block
-from curvext._engine.forms.reductions.statistics import Total
-from curvext._engine.forms.reductions.variance import Powers, VarianceReduction
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.merging import Merger, Parameters
-from curvext._engine.run.run import Reader, Run
-from curvext._engine.run.states import States
+from curvext._engine import (
+    GRADIENT,
+    Block,
+    Extension,
+    Group,
+    Merger,
+    Parameters,
+    Powers,
+    Reader,
+    Run,
+    Scattered,
+    States,
+    Total,
+    VarianceReduction,
+    gather,
+    is_distributed,
+    squares,
+    wide,
+)
 
 State = tuple[int, Tensor, Tensor]  # A number of samples, with the sum and the variance of their gradients.
 

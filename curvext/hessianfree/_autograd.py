@@ -6,10 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from curvext._engine.base.torch.modes import unintercepted
-from curvext._engine.curvature.products import require_second_derivatives
-from curvext._engine.graph.second_order import exact_second_derivatives
-from curvext._engine.plan.model_graph import ModelGraph
+from curvext._engine import ModelGraph, exact_second_derivatives, require_second_derivatives, unintercepted
 
 Tensors = Tensor | Iterable[Tensor]
 

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.curvature.hessian import LocalHessian
-from curvext._engine.curvature.objective import seed_columns
-from curvext._engine.curvature.products import edges_of, ggn_product, steps_to
-from curvext._engine.graph.ops import below
+from curvext._engine import LocalHessian, below, edges_of, ggn_product, seed_columns, steps_to
 from curvext.hessianfree._autograd import Tensors, as_results, as_scalar, as_variables, as_vector, checked_graph
 
 __all__ = ["ggn_vector_product", "ggn_vector_product_from_plist"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from curvext._engine.curvature.products import hessian_product
+from curvext._engine import hessian_product
 from curvext.hessianfree._autograd import (
     Tensors,
     as_scalar,

@@ -7,10 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from curvext._engine.base.errors import warn
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.drivers.datasets.passes import Data
-from curvext._engine.drivers.datasets.weights import LossReduction
+from curvext._engine import Data, Group, LossReduction, gather, warn
 from curvext.influence._checksums import checksum, leaves_of
 
 LossFunction = Callable[[Any, Any], Tensor]

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.ranks import whole
-from curvext._engine.base.torch.sharding import is_distributed
-from curvext._engine.base.torch.tensors import tree_leaves
+from curvext._engine import is_distributed, tree_leaves, whole
 
 
 def leaves_of(item: Any) -> Iterator[Any]:

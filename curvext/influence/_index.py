@@ -9,13 +9,16 @@ from typing import Any, Self
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.parameters import trainable
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.drivers.datasets.feeding import feed_data
-from curvext._engine.drivers.datasets.passes import EmptyData
-from curvext._engine.drivers.datasets.weights import LossReduction
+from curvext._engine import (
+    EmptyData,
+    Group,
+    LossReduction,
+    evaluation_mode,
+    feed_data,
+    gather,
+    positive_integer,
+    trainable,
+)
 from curvext.extensions import ProjectedGrad
 from curvext.influence._batches import Batches, LossFunction, for_queries, read
 from curvext.influence._checksums import batch_checksum, state_checksum, state_of, state_stamp

@@ -6,10 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.convolution import Convolution
-from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.run.merging import Adder, Merger, Parameters
-from curvext._engine.run.run import Run
+from curvext._engine import Adder, Block, Convolution, Merger, Outers, Parameters, Run
 from curvext.extensions import ProjectedGrad
 
 

@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.forms.kernels.memory import available_bytes
-from curvext._engine.forms.reductions.statistics import Stack
-from curvext._engine.run.merging import Adder, Merger
-from curvext._engine.run.run import Run
+from curvext._engine import GRADIENT, Adder, Group, Merger, Run, Stack, available_bytes, gather, positive_integer
 from curvext.influence._batches import Batches
 from curvext.kronecker._inverse import Inverse
 from curvext.kronecker._rotation import Rotation

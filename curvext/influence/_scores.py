@@ -6,12 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.parameters import trainable
-from curvext._engine.base.ranks import Group, gather, replica
-from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.drivers.datasets.feeding import feed_data
-from curvext._engine.drivers.datasets.passes import Data
-from curvext._engine.drivers.datasets.weights import LossReduction
+from curvext._engine import Data, Group, LossReduction, evaluation_mode, feed_data, gather, replica, trainable
 from curvext.influence._batches import Batches, LossFunction, for_queries, read
 from curvext.influence._queries import Queries
 from curvext.influence._tokens import ByToken, token_products

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from curvext._engine.base.torch.state import without_autocast
-from curvext._engine.forms.kernels.matmul import matmul
-from curvext._engine.forms.kernels.memory import chunk_size
+from curvext._engine import chunk_size, matmul, without_autocast
 from curvext.kronecker._inverse import Damping
 
 _BLOCK = 1024  # Columns. A wider Fisher matrix is kept as diagonal blocks, so that its size is linear in the width.

@@ -12,29 +12,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._engine.base.errors import UnsupportedError, warn
-from curvext._engine.base.torch.modes import unintercepted
-from curvext._engine.curvature.objective import seed_columns
-from curvext._engine.drivers.datasets.batch import scratch_buffers
-from curvext._engine.drivers.datasets.passes import Data
-from curvext._engine.graph.calls import Cotangents
-from curvext._engine.graph.guards import GuardRecorder
-from curvext._engine.graph.ops import Edge, Op, below, reach_of
-from curvext._engine.graph.second_order import (
+from curvext._engine import (
+    MARK,
+    Cotangents,
+    Data,
+    Edge,
+    GuardRecorder,
+    ModelGraph,
+    Op,
+    Owners,
+    UnsupportedError,
+    add_into,
+    audit,
+    below,
     differentiable_gradients,
+    extended,
+    flow,
+    follow,
+    reach_of,
+    read_evidence,
     require_twice_differentiable,
+    samples,
+    scratch_buffers,
+    seed_columns,
+    sweep,
+    tensors_in,
+    unintercepted,
     vector_jacobian_product,
+    vjp,
+    warn,
 )
-from curvext._engine.graph.sweep import add_into, sweep, vjp
-from curvext._engine.hooks import extended, samples
-from curvext._engine.plan.audit import audit
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.reading import read_evidence
-from curvext._engine.samples.flow import flow
-from curvext._engine.samples.follow import follow
-from curvext._engine.samples.owners import Owners
-from curvext._engine.samples.record.inputs import tensors_in
-from curvext._engine.samples.record.marks import MARK
 
 
 class ByToken(nn.Module):

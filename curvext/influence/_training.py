@@ -5,17 +5,25 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.curvature.sources import GRADIENT
-from curvext._engine.forms.base import Form
-from curvext._engine.forms.indexed import Indexed
-from curvext._engine.forms.kernels.matmul import matmul
-from curvext._engine.forms.outer import Outer
-from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
-from curvext._engine.forms.reductions.statistics import Norms
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.merging import Adder, Merger, Parameters
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    GRADIENT,
+    Accumulator,
+    Adder,
+    ColumnRange,
+    Extension,
+    Form,
+    Group,
+    Indexed,
+    Merger,
+    Norms,
+    Outer,
+    Parameters,
+    Reduction,
+    Run,
+    gather,
+    matmul,
+    sum_over_ranks,
+)
 from curvext.extensions import DirectionalGrad
 from curvext.kronecker._inverse import Inverse
 from curvext.kronecker._rotation import Rotation

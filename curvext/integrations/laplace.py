@@ -17,13 +17,7 @@ from laplace.utils import Kron
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.forms.reductions.factors import FactorList
-from curvext._engine.forms.reductions.input_factor import MAX_DIM
-from curvext._engine.hooks import extended, samples
-from curvext._engine.run.context import compute
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import MAX_DIM, Extension, FactorList, Reader, Run, UnsupportedError, compute, extended, samples
 from curvext.extensions import KFAC, KFLR, DiagGGNExact, DiagGGNMC, EmpiricalKFAC, Jacobian, SqrtGGNExact, SqrtGGNMC
 from curvext.utils.kroneckers import kfacs_to_mat
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trl import DPOTrainer, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
-from curvext._engine.base.errors import UnsupportedError
+from curvext._engine import UnsupportedError
 from curvext.integrations.transformers import PrivateTrainer
 from curvext.integrations.transformers._losses import next_token_losses
 from curvext.integrations.transformers._rows import IGNORED, ItemRows, one_item, require_unpacked

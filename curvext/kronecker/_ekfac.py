@@ -8,16 +8,21 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from curvext._engine.base.parameters import trainable
-from curvext._engine.base.ranks import Group, sum_over_ranks
-from curvext._engine.drivers.datasets.feeding import feed_data
-from curvext._engine.drivers.datasets.passes import Data
-from curvext._engine.drivers.datasets.weights import LossReduction
-from curvext._engine.forms.reductions.input_factor import MAX_DIM
-from curvext._engine.forms.reductions.statistics import Squares
-from curvext._engine.run.factor_sums import FactorSum
-from curvext._engine.run.merging import Adder, Merger, Parameters
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    MAX_DIM,
+    Adder,
+    Data,
+    FactorSum,
+    Group,
+    LossReduction,
+    Merger,
+    Parameters,
+    Run,
+    Squares,
+    feed_data,
+    sum_over_ranks,
+    trainable,
+)
 from curvext.extensions._kronecker import KFAC, KFLR, EmpiricalKFAC, KroneckerFactors
 from curvext.kronecker._algebra import EigenBlock, Kronecker, naming
 from curvext.kronecker._decomposition import decompose

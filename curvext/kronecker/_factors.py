@@ -7,8 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curvext._engine.base.torch.state import without_autocast
-from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine import matmul, without_autocast
 
 
 def multiply(factors: Sequence[Tensor | None], sizes: Sequence[int], rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.forms.kernels.memory import chunk_size, spans
+from curvext._engine import chunk_size, spans
 from curvext.kronecker._algebra import EigenBlock, Kronecker, is_one_vector, naming, require_damping
 from curvext.kronecker._scope import Scope, fits_both, partners
 

@@ -8,16 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._engine.curvature.sources import Source
-from curvext._engine.forms.base import Dense, Form, Lazy
-from curvext._engine.forms.convolution import Convolution
-from curvext._engine.forms.indexed import Indexed
-from curvext._engine.forms.joined import Joined
-from curvext._engine.forms.kernels.matmul import matmul
-from curvext._engine.forms.kernels.memory import Scratch
-from curvext._engine.forms.outer import Outer
-from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    Accumulator,
+    ColumnRange,
+    Convolution,
+    Dense,
+    Form,
+    Indexed,
+    Joined,
+    Lazy,
+    Outer,
+    Reduction,
+    Run,
+    Scratch,
+    Source,
+    matmul,
+)
 from curvext.kronecker._algebra import EigenBlock
 from curvext.kronecker._scope import Scope, join_bias
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.parameters import biases_of
+from curvext._engine import biases_of
 from curvext.kronecker._algebra import EigenBlock
 
 

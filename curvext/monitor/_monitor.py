@@ -10,16 +10,21 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from curvext._engine.base.arguments import fraction, positive_integer
-from curvext._engine.base.errors import UnsupportedError, warn
-from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.sharding import group_of, is_distributed
-from curvext._engine.run.context import require_scaler
+from curvext._engine import (
+    Group,
+    UnsupportedError,
+    fraction,
+    group_of,
+    is_distributed,
+    positive_integer,
+    require_scaler,
+    warn,
+)
 from curvext.monitor._recording import Recording, eagerly, wrapped_by
 from curvext.monitor._sharpness import Probe, Sharpness
 from curvext.monitor._statistics import Measurement, NoiseScale, Outlier
 from curvext.monitor._step import WatchedStep
-from curvext.privacy._stepping import _GATE
+from curvext.privacy._stepping import GATE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,7 +81,7 @@ class Monitor:
                 f"Monitor takes a module and an optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
             )
         inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper takes no hooks.
-        if _GATE in vars(optimizer) | vars(inner):
+        if GATE in vars(optimizer) | vars(inner):
             raise UnsupportedError(NOT_PRIVATE)
         require_scaler(scaler)
         self.history: list[dict[str, float]] = []

@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from curvext._engine.base.torch.callers import is_inside_compiled_call
-from curvext._engine.base.torch.state import without_compiler
-from curvext._engine.base.torch.wrappers import uncompiled
-from curvext._engine.hooks import extend
-from curvext._engine.samples.record.marks import MARK
+from curvext._engine import MARK, extend, is_inside_compiled_call, uncompiled, without_compiler
 
 # The compiler's stance belongs to the process, and the steps of two models may overlap in any order.
 _holders: set[object] = set()

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.ranks import Group
-from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext._engine import Group, evaluation_mode
 from curvext.operators import Hessian
 from curvext.spectrum import top_eigenpairs
 

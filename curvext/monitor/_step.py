@@ -12,11 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.errors import SlowPathWarning, UnsupportedError
-from curvext._engine.base.ranks import Group, gather, sum_over_ranks, whole
-from curvext._engine.base.torch.modules import has_gradient_hooks
-from curvext._engine.base.torch.sharding import is_distributed
-from curvext._engine.run.context import extract
+from curvext._engine import (
+    Group,
+    SlowPathWarning,
+    UnsupportedError,
+    extract,
+    gather,
+    has_gradient_hooks,
+    is_distributed,
+    sum_over_ranks,
+    whole,
+)
 from curvext.extensions import BatchL2Grad, ClippedGrad
 from curvext.monitor._statistics import Measurement, Piece
 
@@ -27,7 +33,7 @@ class _SquaredNorms(BatchL2Grad):
     savefield = "monitor_norms"  # The user's own results stay.
 
 
-class _Total(ClippedGrad):
+class _Unclipped(ClippedGrad):
     savefield = "monitor_total"
 
 
@@ -84,9 +90,9 @@ class WatchedStep:
         needs_product = self._is_sharded or any(map(has_gradient_hooks, trainable.values()))
         if needs_product or not self._take_gradients(backward, trainable):
             warnings.filterwarnings("ignore", _PENALTY)
-            with self._extract(_SquaredNorms(), _Total(inf)):
+            with self._extract(_SquaredNorms(), _Unclipped(inf)):
                 backward()
-            for name, total in _taken(trainable, _Total.savefield).items():
+            for name, total in _taken(trainable, _Unclipped.savefield).items():
                 self._add_to_sum(name, total)
         if squares := _taken(trainable, _SquaredNorms.savefield):
             self._pieces.append(Piece(list(squares), _on_host(list(squares.values())), ids))

@@ -8,22 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.base.torch.modules import Dropout
-from curvext._engine.curvature import products
-from curvext._engine.curvature.hessian import LocalHessian
-from curvext._engine.curvature.objective import Objective, require_predictions, seed_columns
-from curvext._engine.curvature.products import Product
-from curvext._engine.drivers.datasets.batch import scratch_buffers
-from curvext._engine.drivers.datasets.passes import Data, Forward
-from curvext._engine.drivers.datasets.weights import LossReduction
-from curvext._engine.hooks import extended
-from curvext._engine.plan.audit import audit
-from curvext._engine.plan.cut import Cut
-from curvext._engine.plan.explanation import warn_of_assumptions
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.reuse import make_plan
+from curvext._engine import (
+    Cut,
+    Data,
+    Dropout,
+    Forward,
+    Group,
+    LocalHessian,
+    LossReduction,
+    ModelGraph,
+    Objective,
+    Product,
+    UnsupportedError,
+    audit,
+    extended,
+    gather,
+    make_plan,
+    products,
+    require_predictions,
+    scratch_buffers,
+    seed_columns,
+    sum_over_ranks,
+    warn_of_assumptions,
+)
 from curvext.operators._operator import SymmetricOperator, as_real
 
 

@@ -11,10 +11,15 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
-from curvext._engine.base.arguments import positive_integer, relative_tolerance
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.forms.kernels.memory import available_bytes, spans
+from curvext._engine import (
+    Group,
+    UnsupportedError,
+    available_bytes,
+    gather,
+    positive_integer,
+    relative_tolerance,
+    spans,
+)
 from curvext.kronecker._algebra import require_damping
 from curvext.kronecker._inverse import Inverse
 from curvext.operators import _minres

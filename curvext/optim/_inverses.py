@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine import matmul
 from curvext.kronecker._decomposition import Spectrum, decompose, in_float64
 
 _ROUNDING = 1e-4  # Of its diagonal. It keeps a singular float32 factor definite, however small the damping.

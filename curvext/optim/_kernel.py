@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.arguments import fraction, non_negative_number
-from curvext._engine.base.parameters import trainable
-from curvext._engine.base.ranks import Group
+from curvext._engine import Group, fraction, non_negative_number, trainable
 from curvext.kronecker._decomposition import in_float64
 from curvext.optim._rows import OutputRows
 from curvext.optim._setup import extended_replica, require_state

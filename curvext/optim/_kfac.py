@@ -9,16 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._engine.base.arguments import fraction, positive_integer, positive_number
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.parameters import trainable
-from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.base.torch.tensors import at_least_float32
-from curvext._engine.drivers.datasets.feeding import feeding
-from curvext._engine.run.context import require_scaler, scale_of
-from curvext._engine.run.factor_sums import FactorSum
-from curvext._engine.run.merging import Adder, Parameters
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    Adder,
+    FactorSum,
+    Group,
+    Parameters,
+    Run,
+    UnsupportedError,
+    at_least_float32,
+    feeding,
+    fraction,
+    gather,
+    positive_integer,
+    positive_number,
+    require_scaler,
+    scale_of,
+    sum_over_ranks,
+    trainable,
+)
 from curvext.extensions import KFAC, KFLR, EmpiricalKFAC
 from curvext.optim._averages import Averages, Factors, restored
 from curvext.optim._levels import Levels

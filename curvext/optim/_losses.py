@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from curvext._engine.base.torch.nodes import output_shape, saved
-from curvext._engine.drivers.datasets.terms import Divisor, count_of, read_terms
+from curvext._engine import Divisor, count_of, output_shape, read_terms, saved
 
 
 @torch.enable_grad()

@@ -7,17 +7,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group, gather, sum_over_ranks
-from curvext._engine.curvature.sources import OneHotColumns
-from curvext._engine.forms.base import Form
-from curvext._engine.forms.kernels.memory import Scratch, spans
-from curvext._engine.forms.outer import Outer
-from curvext._engine.forms.reductions.accumulator import Accumulator, ColumnRange, Reduction
-from curvext._engine.forms.reductions.custom import Block, Outers
-from curvext._engine.run.context import compute
-from curvext._engine.run.extension import Extension
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import (
+    Accumulator,
+    Block,
+    ColumnRange,
+    Extension,
+    Form,
+    Group,
+    OneHotColumns,
+    Outer,
+    Outers,
+    Reader,
+    Reduction,
+    Run,
+    Scratch,
+    UnsupportedError,
+    compute,
+    gather,
+    spans,
+    sum_over_ranks,
+)
 from curvext.extensions import Jacobian, TangentKernel
 from curvext.kronecker._decomposition import in_float64
 

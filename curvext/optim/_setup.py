@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._engine.base.ranks import Group, replica
-from curvext._engine.hooks import extend
+from curvext._engine import Group, extend, replica
 
 
 def extended_replica(owner: object, model: nn.Module, group: Group) -> tuple[nn.Module, Group]:

@@ -12,9 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.parameters import biases_of
-from curvext._engine.base.torch.state import without_autocast
-from curvext._engine.run.merging import Parameters
+from curvext._engine import Parameters, biases_of, without_autocast
 from curvext.kronecker._scope import bias_axis, split_bias
 from curvext.optim._inverses import EigenInverse, FactoredInverse, eigen_inverses, factored_inverses
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from curvext._engine.base.errors import UnsupportedError
+from curvext._engine import UnsupportedError
 
 
 class CorrectedAdam(Optimizer):

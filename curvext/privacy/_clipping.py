@@ -6,10 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.run.clipping import clipped_sum
-from curvext._engine.run.context import compute
-from curvext._engine.run.run import Reader, Run
+from curvext._engine import Reader, Run, UnsupportedError, clipped_sum, compute
 from curvext.privacy._separation import require_one_loss_each
 
 Weigh = Callable[[Tensor], Tensor]

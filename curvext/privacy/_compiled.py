@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.drivers.compile.variants import Calls, Compiled, Outcome
-from curvext._engine.drivers.datasets.batch import Batch
+from curvext._engine import Batch, Calls, Compiled, Outcome
 
 Sums = dict[Tensor, Tensor]
 

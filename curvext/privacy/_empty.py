@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
+from curvext._engine import UnsupportedError
 
 
 def empty_batch(sample: Any, collate: Callable[[list], Any]) -> Any:

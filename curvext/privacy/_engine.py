@@ -10,13 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.errors import InputError, UnsupportedError, warn
-from curvext._engine.base.placement import ShardedPlacement
-from curvext._engine.base.ranks import Group, gather
-from curvext._engine.base.torch.state import is_tracing
-from curvext._engine.hooks import extend
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    Group,
+    InputError,
+    Run,
+    ShardedPlacement,
+    UnsupportedError,
+    extend,
+    gather,
+    is_tracing,
+    positive_integer,
+    warn,
+)
 from curvext.privacy._accounting import (
     ACCOUNTANTS,
     History,

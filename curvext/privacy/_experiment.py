@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.samples.codes import noise
-from curvext._engine.samples.owners import Owners, along
+from curvext._engine import Owners, UnsupportedError, along, noise
 from curvext.privacy._rerun import Rerun, RerunOutput
 from curvext.privacy._snapshot import Snapshot, first_difference
 

@@ -9,12 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.torch import kinds
-from curvext._engine.base.torch.checkpoints import KeepRecomputed
-from curvext._engine.graph.ops import Op
-from curvext._engine.plan.model_graph import ModelGraph
-from curvext._engine.plan.plan import Plan
+from curvext._engine import KeepRecomputed, ModelGraph, Op, Plan, UnsupportedError, kinds
 
 _BY_TENSOR, _BY_NUMBER = (kinds.MUL, kinds.DIV), (kinds.MUL_BY_NUMBER, kinds.DIV_BY_NUMBER)
 _CLASS_WEIGHTS = {**dict.fromkeys(kinds.NEGATIVE_LOG_LIKELIHOOD, "weight"), kinds.LOGISTIC_LOSS: "pos_weight"}

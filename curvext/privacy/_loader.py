@@ -11,9 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, default_collate
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.errors import warn
-from curvext._engine.base.ranks import Group, gather
+from curvext._engine import Group, gather, positive_integer, warn
 from curvext.privacy._empty import empty_batch
 from curvext.privacy._randomness import drawing_from, fresh_secret, require_generator, require_no_seed, stream
 

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.sharding import is_distributed
+from curvext._engine import Group, is_distributed
 from curvext.privacy._randomness import torch_generator
 from curvext.privacy._shards import local
 

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from curvext._engine.hooks import disable
-from curvext._engine.samples.record.inputs import tensors_in
+from curvext._engine import disable, tensors_in
 from curvext.privacy._randomness import drawing_from, generator_states
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout}

@@ -2,12 +2,16 @@
 
 from torch import nn
 
-from curvext._engine.base.errors import InputError, UnsupportedError
-from curvext._engine.base.torch.modules import BatchNorm, modules_of
-from curvext._engine.plan.explanation import assumptions
-from curvext._engine.plan.losses import each_loss_reads_one_sample
-from curvext._engine.plan.reading import STATE_THEM
-from curvext._engine.run.run import Run
+from curvext._engine import (
+    STATE_THEM,
+    BatchNorm,
+    InputError,
+    Run,
+    UnsupportedError,
+    assumptions,
+    each_loss_reads_one_sample,
+    modules_of,
+)
 
 
 class MixedLosses(UnsupportedError):

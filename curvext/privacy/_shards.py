@@ -6,11 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._engine.base.placement import ShardedPlacement
-from curvext._engine.base.ranks import Group
-from curvext._engine.base.torch.modules import modules_of, parameters_in
-from curvext._engine.base.torch.sharding import is_distributed
-from curvext._engine.base.torch.wrappers import uncompiled
+from curvext._engine import Group, ShardedPlacement, is_distributed, modules_of, parameters_in, uncompiled
 
 
 def stored_parameters(model: nn.Module) -> list[Tensor]:

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from curvext._engine.base.torch.modules import buffer_table, modules_of, parameter_table
-from curvext._engine.base.torch.tensors import version_of
-from curvext._engine.base.torch.wrappers import is_persistent, part_table
+from curvext._engine import buffer_table, is_persistent, modules_of, parameter_table, part_table, version_of
 
 Table = dict[str, Tensor | None]
 _MOST_COPIED = {True: 2**16, False: 2**22}  # Entries of a parameter, and of a buffer. Larger ones are only sampled.
@@ -51,7 +49,9 @@ class Snapshot:
         """Put back the tensors alone. Modes and other attributes may have been set since, and steps been taken."""
         self._attributes = []
         if not to_parameters:
-            self._tables = [each for each in self._tables if not any(isinstance(t, nn.Parameter) for t in each[1].values())]
+            self._tables = [
+                each for each in self._tables if not any(isinstance(t, nn.Parameter) for t in each[1].values())
+            ]
             self._tensors = [each for each in self._tensors if not isinstance(each[0], nn.Parameter)]
         self.restore()
 

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.utils.weak import WeakIdKeyDictionary
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.torch.optimizers import dismiss_scaler, invite_scaler
-from curvext._engine.base.torch.tensors import version_of
+from curvext._engine import UnsupportedError, dismiss_scaler, invite_scaler, version_of
 from curvext.privacy._adam import CorrectedAdam
 from curvext.privacy._shards import local, stored_parameters
 
 Release = Callable[[], Mapping[Tensor, Tensor]]  # Ends a batch, and gives each parameter's private gradient.
 
-_GATE = "_curvext_gate"
+GATE = "_curvext_gate"
 _READS_THE_LOSS = "reads the loss, which is not private. Use an optimizer that needs only gradients, such as Adam."
 _SCALER = "A GradScaler skips the steps that overflow, which tells of the batch. Use bfloat16, which needs no scaler."
 _released = WeakIdKeyDictionary()  # The gradients that steps left behind, each with its version at that time.
@@ -42,7 +40,7 @@ class Gate:
         optimizer.step = MethodType(update_wrapper(step, self._step), optimizer)  # type: ignore[method-assign]
         step.__signature__ = inspect.signature(type(optimizer).step)  # type: ignore[attr-defined]
         invite_scaler(optimizer)
-        vars(optimizer)[_GATE] = self
+        vars(optimizer)[GATE] = self
 
     def __reduce__(self) -> tuple:
         """A copy of an optimizer has its plain step, so a copy of the gate takes that over again."""
@@ -60,7 +58,7 @@ class Gate:
         if isinstance(optimizer, LBFGS):
             raise UnsupportedError(f"L-BFGS {_READS_THE_LOSS}")
         _require_own_parameters(optimizer, stored_parameters(model))
-        gate = vars(optimizer).get(_GATE) or cls(optimizer)
+        gate = vars(optimizer).get(GATE) or cls(optimizer)
         earlier = vars(gate).get("release")
         gate._model, gate.release = model, release
         return gate, earlier

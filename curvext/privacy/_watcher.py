@@ -13,16 +13,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from curvext._engine.base.placement import ShardedPlacement
-from curvext._engine.base.torch.nodes import Node, sequence_number
-from curvext._engine.base.torch.sharding import is_sharded
-from curvext._engine.base.torch.state import is_tracing
-from curvext._engine.samples.owners import along, everything
-from curvext._engine.samples.record.inputs import tensors_in
-from curvext._engine.samples.record.marks import MARK, watch_always
-from curvext._engine.samples.record.notes import Call
-from curvext._engine.samples.record.recorder import Recorder
-from curvext._engine.samples.tape import Confidence, Input, Trace
+from curvext._engine import (
+    MARK,
+    Call,
+    Confidence,
+    Input,
+    Node,
+    Recorder,
+    ShardedPlacement,
+    Trace,
+    along,
+    everything,
+    is_sharded,
+    is_tracing,
+    sequence_number,
+    tensors_in,
+    watch_always,
+)
 from curvext.privacy._experiment import Experiment, Holder, WritesData, without_zero_layers
 from curvext.privacy._randomness import drawing_from
 from curvext.privacy._rerun import Rerun

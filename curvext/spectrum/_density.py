@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
+from curvext._engine import positive_integer
 from curvext.spectrum._probing import Operator, Prober, probing
 
 if TYPE_CHECKING:

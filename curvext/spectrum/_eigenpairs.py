@@ -8,7 +8,7 @@ import torch
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer, relative_tolerance
+from curvext._engine import positive_integer, relative_tolerance
 from curvext.spectrum._probing import Operator, Prober, probing
 
 Which = Literal["largest", "smallest"]

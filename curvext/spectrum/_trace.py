@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from curvext._engine.base.arguments import positive_integer
+from curvext._engine import positive_integer
 from curvext.spectrum._probing import BlockDiagonal, Operator, probing
 
 

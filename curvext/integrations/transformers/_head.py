@@ -7,8 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from curvext._engine import linear_cross_entropy
-from curvext._engine.base.torch.tensors import version_of
+from curvext._engine import linear_cross_entropy, version_of
 
 _works_on_logits: WeakSet[nn.Module] = WeakSet()  # The heads of models that scale, cap or mask what those return.
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.ranks import gather
+from curvext._engine import gather
 from curvext.integrations.transformers._made_up import Outline, made_up, without_chance
-from curvext.integrations.transformers._rows import Joint, ItemRows
+from curvext.integrations.transformers._rows import ItemRows, Joint
 from curvext.privacy._separation import MixedLosses
 from curvext.privacy._shards import group_of
 

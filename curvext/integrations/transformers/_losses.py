@@ -9,10 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.torch.modes import unintercepted
-from curvext._engine.drivers.datasets.batch import evaluation_mode
-from curvext._engine.hooks import disable
+from curvext._engine import UnsupportedError, disable, evaluation_mode, unintercepted
 from curvext.integrations.transformers._head import losses_from_head
 from curvext.integrations.transformers._made_up import Column, Outline, made_up, outline_of
 from curvext.integrations.transformers._rows import IGNORED, ItemRows

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.torch.modules import Dropout
-from curvext._engine.drivers.datasets.batch import evaluation_mode
+from curvext._engine import Dropout, evaluation_mode
 from curvext.integrations.transformers._rows import IGNORED, ItemRows, is_label
 
 

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.errors import UnsupportedError, warn
-from curvext._engine.hooks import samples
+from curvext._engine import UnsupportedError, positive_integer, samples, warn
 from curvext.integrations.transformers._rows import IGNORED
 from curvext.integrations.transformers._trainer import PrivateTrainer
 from curvext.monitor import Monitor

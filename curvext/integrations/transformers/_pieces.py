@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvext._engine.base.errors import InputError, UnsupportedError
-from curvext._engine.base.ranks import gather
-from curvext._engine.hooks import samples
+from curvext._engine import InputError, UnsupportedError, gather, samples
 from curvext.integrations.transformers._joints import Joints
 from curvext.integrations.transformers._made_up import outline_of
-from curvext.integrations.transformers._rows import Joint, ItemRows, can_be_packed, joined
+from curvext.integrations.transformers._rows import ItemRows, Joint, can_be_packed, joined
 from curvext.privacy import PrivacyEngine
 from curvext.privacy._clipping import clipped_gradient, clipped_sums
 from curvext.privacy._separation import MixedLosses, require_no_side_channel

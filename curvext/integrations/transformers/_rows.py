@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from curvext._engine.base.errors import UnsupportedError
+from curvext._engine import UnsupportedError
 
 IGNORED = -100
 Joint = Literal["packed", "right", "left"]  # In one row, or padded on that side.

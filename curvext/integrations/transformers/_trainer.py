@@ -14,9 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 from transformers.trainer_utils import RemoveColumnsCollator, TrainOutput, get_last_checkpoint
 
-from curvext._engine.base.arguments import positive_integer
-from curvext._engine.base.errors import UnsupportedError
-from curvext._engine.base.ranks import Group
+from curvext._engine import Group, UnsupportedError, positive_integer
 from curvext.integrations.transformers._losses import OwnLoss
 from curvext.integrations.transformers._people import People
 from curvext.integrations.transformers._pieces import Pieces

@@ -23,7 +23,7 @@ from curvext._engine.forms.sliced import Sliced
 LONGEST_SIDE = 4096  # A vocabulary, or the rows of all experts, would take minutes to decompose.
 
 
-class _Piece(NamedTuple):
+class _Band(NamedTuple):
     """A use that fills the weight's rows from `start` on."""
 
     form: Form
@@ -31,13 +31,13 @@ class _Piece(NamedTuple):
     height: int  # Of the whole weight.
 
 
-def _pieces(form: Form) -> Iterator[_Piece]:
+def _pieces(form: Form) -> Iterator[_Band]:
     for part in form.parts if isinstance(form, Joined) else [form]:
         if not isinstance(part, Sliced):
-            yield _Piece(part, 0, getattr(part, "matrix", (0,))[0])
+            yield _Band(part, 0, getattr(part, "matrix", (0,))[0])
             continue
         for index, each in part.parts.items():
-            yield from (_Piece(p.form, index * p.height + p.start, part.stored[0] * p.height) for p in _pieces(each))
+            yield from (_Band(p.form, index * p.height + p.start, part.stored[0] * p.height) for p in _pieces(each))
 
 
 def sides_of(form: Form) -> tuple[int, int] | None:
