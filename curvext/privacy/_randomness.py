@@ -13,6 +13,7 @@ import torch
 _WORDS = 624  # Of a Mersenne twister, which torch, NumPy and Python all use on the host.
 _TWISTER_WORDS = slice(24, 24 + 8 * _WORDS)  # Where a CPU generator's stored state has them, eight bytes each.
 _UNSEEDED, _SEEDED = torch.Generator("cpu"), torch.Generator("cpu").manual_seed(0)
+_numpy: Any = np.random  # Its stubs lack two public functions.
 _NUMPYS = np.random.MT19937()  # Swapping it in is much quicker than saving and restoring a state.
 
 
@@ -66,12 +67,12 @@ def drawing_from(source: np.random.Generator, devices: Collection[torch.device])
     Under a known seed, one added sample shifts the draws of all the others, and the state counts the numbers drawn.
     """
     accelerators = _accelerators(devices)
-    on_host, in_numpy, in_python = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
+    on_host, in_numpy, in_python = torch.get_rng_state(), _numpy.get_bit_generator(), random.getstate()
     on_devices = [module.get_rng_state(device) for device, module in accelerators]
     try:
         words = source.bit_generator.random_raw(_WORDS + 16) >> 32
         torch.set_rng_state(_twister_state(words[:_WORDS]))
-        np.random.set_bit_generator(_NUMPYS)
+        _numpy.set_bit_generator(_NUMPYS)
         np.random.seed(words[-16:-8].view(np.int64))
         random.seed(words[-8:].tobytes())
         for device, module in accelerators:
@@ -79,7 +80,7 @@ def drawing_from(source: np.random.Generator, devices: Collection[torch.device])
         yield
     finally:
         torch.set_rng_state(on_host)
-        np.random.set_bit_generator(in_numpy)
+        _numpy.set_bit_generator(in_numpy)
         random.setstate(in_python)
         for (device, module), state in zip(accelerators, on_devices):
             module.set_rng_state(state, device)
