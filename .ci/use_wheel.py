@@ -14,6 +14,7 @@ OPTIONAL = {
     "curvext.integrations.laplace": "laplace",
     "curvext.integrations.transformers": "transformers",
     "curvext.integrations.trl": "trl",
+    "curvext.monitor._dashboard": "matplotlib",
     "curvext.utils.examples": "torchvision",
 }
 

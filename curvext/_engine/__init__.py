@@ -20,7 +20,7 @@ from curvext._engine.base.table import table
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.callers import is_inside_compiled_call
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
-from curvext._engine.base.torch.modes import unintercepted
+from curvext._engine.base.torch.modes import WithoutSubclasses, unintercepted
 from curvext._engine.base.torch.modules import (
     BatchNorm,
     Dropout,
@@ -34,7 +34,13 @@ from curvext._engine.base.torch.modules import (
 from curvext._engine.base.torch.nodes import Node, output_shape, saved, sequence_number
 from curvext._engine.base.torch.optimizers import dismiss_scaler, invite_scaler
 from curvext._engine.base.torch.sharding import group_of, is_distributed, is_sharded
-from curvext._engine.base.torch.state import is_tracing, without_autocast, without_compiler
+from curvext._engine.base.torch.state import (
+    is_inside_function,
+    is_tracing,
+    is_transforming,
+    without_autocast,
+    without_compiler,
+)
 from curvext._engine.base.torch.tensors import (
     as_real,
     at_least_float32,
@@ -136,7 +142,7 @@ from curvext._engine.samples.record.inputs import tensors_in
 from curvext._engine.samples.record.marks import MARK, watch_always
 from curvext._engine.samples.record.notes import Call
 from curvext._engine.samples.record.recorder import Recorder
-from curvext._engine.samples.tape import Confidence, Input, Trace
+from curvext._engine.samples.tape import Confidence, Input, Trace, substituted
 
 __all__ = [
     "GRADIENT",
@@ -232,6 +238,7 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "VarianceReduction",
+    "WithoutSubclasses",
     "accumulate",
     "add_into",
     "add_sums",
@@ -280,9 +287,11 @@ __all__ = [
     "invite_scaler",
     "is_distributed",
     "is_inside_compiled_call",
+    "is_inside_function",
     "is_persistent",
     "is_sharded",
     "is_tracing",
+    "is_transforming",
     "joined",
     "keystr",
     "kinds",
@@ -326,6 +335,7 @@ __all__ = [
     "squared_lengths",
     "squares",
     "steps_to",
+    "substituted",
     "sum_over_ranks",
     "sweep",
     "table",

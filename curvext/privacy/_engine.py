@@ -37,6 +37,7 @@ from curvext.privacy._clipping import CLIPPINGS, clipped_gradient, clipped_sums
 from curvext.privacy._compiled import CompiledPiece
 from curvext.privacy._factors import FactorHistory, factors_of
 from curvext.privacy._loader import sample_rate
+from curvext.privacy._loss_tape import end_tape, origin_of
 from curvext.privacy._noise import noisy_means
 from curvext.privacy._randomness import fresh_secret, require_generator, stream
 from curvext.privacy._separation import require_no_side_channel
@@ -210,6 +211,8 @@ class PrivacyEngine:
         return [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
 
     def _clip(self, losses: Tensor) -> dict[Tensor, Tensor]:
+        if origin := origin_of(losses):
+            end_tape(origin)
         _require_vector(losses)
         require_no_side_channel(self._model, len(losses))
         graphs = []
@@ -218,6 +221,8 @@ class PrivacyEngine:
             graphs.append(run.graph)
             if run.n > 1 and not is_tracing():
                 self._factors.require_unchanged(factors_of(run.graph, run.plan), steps_in(self._history))
+                if origin:
+                    self._watcher.after_model.require_apart(origin, run.graph)
 
         if not losses.requires_grad:
             return {}

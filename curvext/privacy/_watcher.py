@@ -31,6 +31,8 @@ from curvext._engine import (
     watch_always,
 )
 from curvext.privacy._experiment import Experiment, Holder, WritesData, without_zero_layers
+from curvext.privacy._loss_experiment import LossExperiments
+from curvext.privacy._loss_tape import Origin, begin_tape, take_origin
 from curvext.privacy._randomness import drawing_from
 from curvext.privacy._rerun import Rerun
 from curvext.privacy._snapshot import Snapshot, Table, stamps, tables_of
@@ -59,6 +61,7 @@ class _WatchedCall:
 
     Attributes:
         before: The model as it was, if an experiment was known to be due.
+        fed: How its first input came about, if from the model's own outputs, with the axis of the samples.
         outputs: For each, the sequence number of its node, or None if it has no graph and a row for each sample.
     """
 
@@ -69,6 +72,7 @@ class _WatchedCall:
     tables: list[Table]
     stamps: list[tuple[int, int]]
     before: Snapshot | None
+    fed: tuple[Origin, int] | None
     exits: ExitStack = field(default_factory=ExitStack)
     n: int = 0
     work: set = field(default_factory=set)
@@ -97,6 +101,7 @@ class Watcher:
         self._running: dict[Recorder, _WatchedCall] = {}
         self._waiting: deque[_WatchedCall] = deque(maxlen=8)
         self._passes = 0
+        self.after_model = LossExperiments()
         self._is_sharded: bool | None = None
         if MARK in vars(model):  # While a copy is being made, the model may still be empty.
             watch_always(model, self)
@@ -110,6 +115,7 @@ class Watcher:
         if self._is_sharded is None:
             self._is_sharded = is_sharded(self._model)
         call, given = recorder.call, tensors_in((args, kwargs))
+        fed = _fed(given, call)
         traces = [(t, found.trace if (found := recorder.tracker.traced.get(id(t))) else None) for t in given]
         tables = tables_of(self._model, not self._is_sharded)
         devices = {t.device for t in given} | {t.device for table in tables for t in table.values() if t is not None}
@@ -124,6 +130,7 @@ class Watcher:
             tables,
             stamps(tables),
             self._snapshot() if is_due and not any(map(is_lazy, self._model.parameters())) else None,
+            fed,
         )
         watched.exits.enter_context(self.secretly(devices))
 
@@ -139,12 +146,18 @@ class Watcher:
         watched.work = set(pairwise([None, *call.off_graph[watched.first_function :]]))
         if watched.has_written:
             watched.work |= {place for place, (old, new) in enumerate(zip(watched.stamps, after)) if old != new}
-        if output is None or not watched.n or self._is_covered(watched):
-            return
+        outputs = tensors_in(output)
+        if output is not None and watched.n and not self._is_covered(watched):
+            self._put_off(watched, recorder, outputs)
+        if watched.n > 1:
+            begin_tape([(t, sequence_number(t.grad_fn)) for t in outputs if t.grad_fn is not None], watched.fed)
+
+    def _put_off(self, watched: _WatchedCall, recorder: Recorder, outputs: list[Tensor]) -> None:
+        """Keep what an experiment needs until a backward pass shows which outputs are read."""
         given = {id(tensor) for tensor, _ in watched.traces}
         stated = [(entry.tensor(), entry.trace) for entry in recorder.tracker.traced.values()]
         watched.traces += [(t, s) for t, s in stated if t is not None and id(t) not in given and isinstance(s, Input)]
-        for place, tensor in enumerate(tensors_in(output)):
+        for place, tensor in enumerate(outputs):
             if tensor.grad_fn is not None:
                 watched.outputs[place] = sequence_number(tensor.grad_fn)
             elif tensor.is_floating_point() and not tensor.is_nested and tensor.shape[:1] == (watched.n,):
@@ -166,6 +179,7 @@ class Watcher:
         self._passes += 1
         if self._passes in _PASSES_TO_LOOK_AGAIN:
             self._tried.clear()
+            self.after_model.tried.clear()
         if not self._tried:  # The model may be a copy, or have new layers.
             watch_always(self._model, self)
 
@@ -204,6 +218,13 @@ class Watcher:
 
 def _is_casting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _fed(given: list[Tensor], call: Call) -> tuple[Origin, int] | None:
+    """The tape ends where a call begins."""
+    origin, *_ = [*map(take_origin, given), None]
+    has_rows = origin and call.counts_rows and given[0].shape[call.batch_dim :][:1] == (call.n,)
+    return (origin, call.batch_dim) if origin and has_rows else None
 
 
 def _one_sample(watched: _WatchedCall) -> list[Holder]:

@@ -1,0 +1,188 @@
+"""Taping the code between a private model's outputs and its losses, which no hook encloses.
+
+The graph forgets where a detached value came from. So the outputs, and all that is made of them, have a class that
+hears of each call, until the backward pass. The tape holds none of their values.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvext._engine import WithoutSubclasses, is_inside_function, is_transforming, substituted, version_of
+
+_MOST_PASSES = 64  # An output that no backward pass has asked for by then is let go.
+_READS_NO_VALUE = re.compile(r"new_(zeros|ones|full|empty)|\w+_like|__get__")
+_WRITES = re.compile(r"__(setitem|i[a-z]+)__|\w*[^_]_")
+_VIEWS = "data", "T", "mT"  # The properties that hold a tensor's values.
+_numbers, _passes = count(), count()
+
+
+@dataclass(eq=False)
+class Origin:
+    """How a tensor came about.
+
+    Attributes:
+        first_pass: The number of the earliest forward pass that it comes from.
+        has_left: Whether it depends on a value that was taken off the graph.
+    """
+
+    first_pass: int
+    has_left: bool
+    parents: list["Origin"]
+    number: int = field(default_factory=_numbers.__next__, kw_only=True)
+
+
+@dataclass(eq=False)
+class Given(Origin):
+    """An output of the model, or of an autograd function, whose code cannot be run again.
+
+    Attributes:
+        node: The sequence number of its node, if known.
+        fed: What the model was given for its samples, if that was taped too, with their axis.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    node: int | None = None
+    fed: tuple[Origin, int] | None = None
+
+
+@dataclass(eq=False)
+class Made(Origin):
+    """A result of a call. Its arguments hold an `Origin` in place of each taped tensor."""
+
+    func: Callable
+    arguments: tuple[tuple, dict]
+    position: int
+    has_graph: bool
+    is_written: bool
+
+
+_origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+
+
+class TapedTensor(Tensor):
+    """A plain tensor for as long as a function runs on it, so that all functions treat it as one."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            with WithoutSubclasses():
+                return func(*args, **kwargs)
+        taped = list(_taped_in((args, kwargs)))
+        for tensor in taped:
+            tensor.__class__ = Tensor
+        try:
+            return _run(func, args, kwargs, taped)
+        finally:
+            for tensor in (tensor for tensor in taped if id(tensor) in _origins):
+                tensor.__class__ = TapedTensor
+
+
+def _taped_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) is TapedTensor:
+            yield item
+        elif isinstance(item, list | tuple | dict | slice):
+            yield from _taped_in(item)
+
+
+def _run(func: Callable, args: tuple, kwargs: dict, taped: list[Tensor]) -> Any:
+    parents = {id(tensor): origin for tensor in taped if (origin := origin_of(tensor))}
+    if not parents or not _reads_values(func):
+        return func(*args, **kwargs)
+    target = args[0] if args and isinstance(args[0], Tensor) and not args[0].is_inference() else None
+    version = None if target is None else version_of(target)
+    stand_ins: dict[int, Origin | Tensor] = {**parents}
+    if target is not None and id(target) not in parents and _WRITES.fullmatch(getattr(func, "__name__", "")):
+        stand_ins[id(target)] = target.detach().clone()
+    returned = func(*args, **kwargs)
+    is_written = target is not None and version_of(target) != version
+    results = [target] if is_written else returned if isinstance(returned, list | tuple) else [returned]
+    first_pass, arguments = min(origin.first_pass for origin in parents.values()), None
+    for position, result in enumerate(results):
+        if not _can_be_taped(result) or (result is target and not is_written) or is_transforming():
+            continue
+        if is_inside_function():
+            _tape(result, _given(result, first_pass) if result.is_floating_point() else None)
+            continue
+        arguments = arguments or substituted((args, kwargs), lambda t: stand_ins.get(id(t), t.detach()), Tensor)
+        has_graph = result.requires_grad
+        has_left = not has_graph or any(origin.has_left for origin in parents.values())
+        _tape(result, Made(first_pass, has_left, [*parents.values()], func, arguments, position, has_graph, is_written))
+    return returned
+
+
+def _reads_values(func: Any) -> bool:
+    is_view = getattr(getattr(func, "__self__", None), "__name__", "") in _VIEWS
+    return is_view or not _READS_NO_VALUE.fullmatch(getattr(func, "__name__", ""))
+
+
+def _can_be_taped(value: Any) -> bool:
+    return type(value) in (Tensor, TapedTensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _given(tensor: Tensor, first_pass: int, node: int | None = None, fed: tuple[Origin, int] | None = None) -> Given:
+    return Given(first_pass, False, [], tensor.shape, tensor.dtype, tensor.device, node, fed)
+
+
+def _tape(tensor: Tensor, origin: Origin | None) -> None:
+    key = id(tensor)
+    if origin is None:
+        _origins.pop(key, None)
+    else:
+        _origins[key] = weakref.ref(tensor, lambda _: _origins.pop(key, None)), origin
+    tensor.__class__ = Tensor if origin is None else TapedTensor
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    return found[1] if (found := _origins.get(id(tensor))) else None
+
+
+def begin_tape(outputs: Collection[tuple[Tensor, int]], fed: tuple[Origin, int] | None) -> None:
+    """Tape from these outputs on. Each comes with the sequence number of its node."""
+    number = next(_passes)
+    if number % _MOST_PASSES == 0:
+        _let_go(lambda first_pass: first_pass < number - _MOST_PASSES)
+    for tensor, node in outputs:
+        if _can_be_taped(tensor) and tensor.is_floating_point():
+            _tape(tensor, _given(tensor, number, node, fed))
+
+
+def take_origin(tensor: Tensor) -> Origin | None:
+    """Make one tensor plain again."""
+    if origin := origin_of(tensor):
+        _tape(tensor, None)
+    return origin
+
+
+def end_tape(last: Origin) -> None:
+    """Make all tensors plain again that come from the same forward passes."""
+    passes = {origin.first_pass for origin in history(last)}
+    _let_go(passes.__contains__)
+
+
+def _let_go(is_over: Callable[[int], bool]) -> None:
+    for reference, origin in list(_origins.values()):
+        if is_over(origin.first_pass) and (tensor := reference()) is not None:
+            _tape(tensor, None)
+
+
+def history(last: Origin) -> list[Origin]:
+    """Return all that led to a tensor, in order."""
+    found, stack = {last}, [last]
+    while stack:
+        new = [parent for parent in stack.pop().parents if parent not in found]
+        found.update(new)
+        stack += new
+    return sorted(found, key=lambda origin: origin.number)
