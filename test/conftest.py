@@ -45,7 +45,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         problems = [value for value in values if isinstance(value, str) and value in PROBLEMS]
-        item.add_marker(pytest.mark.xdist_group(problems[0] if problems else item.module.__name__))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(problems[0] if problems else item.module.__name__))
 
 
 def pytest_collection_finish():

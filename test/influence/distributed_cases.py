@@ -1,4 +1,4 @@
-"""Scores over two ranks, against those of a single process. test/engine/drivers/distributed_cases.py runs these."""
+"""Scores over two ranks, against those of a single process."""
 
 import copy
 import shutil

@@ -1,17 +1,13 @@
 """What each of two ranks runs. Their pieces are unequal."""
 
 import copy
-import os
-import sys
 from contextlib import nullcontext
-from datetime import timedelta
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,7 +22,9 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
-def joins_the_ranks(wrap, rank, **options):
+def joins_the_ranks(wrap, **options):
+    torch.set_default_dtype(torch.float64)
+    rank = dist.get_rank()
     plain, probe = mlp(), [batch(), batch()]
     model = wrap(copy.deepcopy(plain))
     optimizer, reference = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain))
@@ -53,9 +51,9 @@ def joins_the_ranks(wrap, rank, **options):
         assert monitor.history[-1]["top_eigenvalue"] == pytest.approx(top, rel=1e-3)
 
 
-def give_up_together(wrap, rank):
+def give_up_together(wrap):
     """Only one rank's samples are mixed."""
-    model = wrap(mlp(Apply(lambda h: h - h.mean(0) if rank else h)))
+    model = wrap(mlp(Apply(lambda h: h - h.mean(0) if dist.get_rank() else h)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     monitor = Monitor(model, optimizer, 1)
     with pytest.warns(UserWarning, match="cannot watch.*mixes") as said:
@@ -65,21 +63,14 @@ def give_up_together(wrap, rank):
     assert sum("cannot watch" in str(each.message) for each in said) == 1 and not monitor.history
 
 
-def main(rank, folder):
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
-    dist.init_process_group("gloo", Path(folder, "store").as_uri(), timedelta(seconds=60), world_size=2, rank=rank)
-    joins_the_ranks(lambda model: model, rank, group=dist.group.WORLD)
-    for wrap in (DistributedDataParallel, sharded):
-        joins_the_ranks(wrap, rank)
-        give_up_together(wrap, rank)
-    dist.barrier()
-    dist.destroy_process_group()
-    Path(folder, f"{rank}.passed").touch()
+def joins_a_given_group():
+    joins_the_ranks(lambda model: model, group=dist.group.WORLD)
 
 
-if __name__ == "__main__":
-    torch.optim.SGD([nn.Parameter()])  # Forked ranks share the imports, which take longer than the cases.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    method = "fork" if sys.platform == "linux" else "spawn"
-    torch.multiprocessing.start_processes(main, (sys.argv[1],), 2, start_method=method)
+CASES = {
+    "monitor, a group": joins_a_given_group,
+    "monitor, DDP": partial(joins_the_ranks, DistributedDataParallel),
+    "monitor, fully_shard": partial(joins_the_ranks, sharded),
+    "monitor, DDP, one rank's samples mixed": partial(give_up_together, DistributedDataParallel),
+    "monitor, fully_shard, one rank's samples mixed": partial(give_up_together, sharded),
+}

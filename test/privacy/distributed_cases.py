@@ -1,13 +1,10 @@
-"""What each of two ranks runs for test_distributed.py. Both have the same seeds, unless a case says otherwise."""
+"""What each of two ranks runs. Both have the same seeds, unless a case says otherwise."""
 
 import copy
 import json
 import os
-import sys
 import tempfile
-import traceback
 from contextlib import chdir, contextmanager
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -262,27 +259,3 @@ CASES = {
         for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
     },
 }
-
-
-def main(rank, folder):
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
-    )
-    dist.init_process_group("gloo", Path(folder, "store").as_uri(), timedelta(seconds=60), world_size=2, rank=rank)
-    outcomes = {}
-    for name, case in CASES.items():
-        torch.manual_seed(0)
-        try:
-            case()
-            outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":  # Forked ranks share the imports, which take longer than the cases.
-    torch.multiprocessing.start_processes(
-        main, (sys.argv[1],), 2, start_method="fork" if sys.platform == "linux" else "spawn"
-    )

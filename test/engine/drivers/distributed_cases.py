@@ -1,13 +1,8 @@
-"""What each of two ranks checks against the single-process value. test_distributed.py starts it with torchrun."""
+"""What each of two ranks checks against the single-process value."""
 
 import copy
-import json
-import sys
-import traceback
 from contextlib import nullcontext
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,10 +15,7 @@ from curvext import extensions as ext
 from curvext.kronecker import ekfac
 from curvext.operators import GGN, EmpiricalFisher, Hessian
 from curvext.optim import KFACPreconditioner
-from test.engine.drivers import sharded_cases
 from test.engine.drivers.problems import cut, exact_extensions, gradients, gram, one_batch, plain_gradients, problem
-from test.influence import distributed_cases as influence_cases
-from test.optim import distributed_cases as optim_cases
 
 
 def part(x, y, rank, border=4):
@@ -177,25 +169,4 @@ CASES = {
     "preconditioner, an unclear count": preconditioner_asks_for_an_unclear_count,
     "FSDP": partial(fsdp_is_refused, flat_fsdp),
     "FSDP, original parameters": partial(fsdp_is_refused, partial(flat_fsdp, use_orig_params=True)),
-    **sharded_cases.CASES,
-    **influence_cases.CASES,
-    **optim_cases.CASES,
 }
-
-
-def main(folder):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=20))
-    outcomes = {}
-    for name, case in CASES.items():
-        try:
-            case()
-            outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -1,4 +1,4 @@
-"""Models under `fully_shard`, against the values of a single process. distributed_cases.py runs these on each rank."""
+"""Models under `fully_shard`, against the values of a single process."""
 
 import copy
 from functools import partial

@@ -89,6 +89,7 @@ def test_later_steps_run_the_graph_on_new_values(extensions):
     assert (pair.backend.graphs, pair.backend.calls) == (1, 3)
 
 
+@pytest.mark.xdist_group("test.test_docs")  # Its pages have started the C++ compiler.
 def test_the_default_compiler_takes_the_graph():
     pair = Pair(mlp(), backend="inductor")
     for _ in range(2):
