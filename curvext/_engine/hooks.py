@@ -193,7 +193,7 @@ def before_forward(module: nn.Module, args: tuple, kwargs: dict) -> None:
     if is_dynamo_compiling() or is_transforming():
         return
     mark, recorder = module.__dict__[MARK], _state.recorder
-    if recorder and not (_state.switches[-1] or mark.was_disabled) and recorder.passes(module, mark):
+    if recorder and not (_state.switches[-1] or mark.was_disabled) and recorder.passes(module, mark, args, kwargs):
         return
     if _steps_aside() or _is_disabled(mark):
         return

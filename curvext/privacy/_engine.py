@@ -1,7 +1,7 @@
 """DP-SGD for any model and any `torch.optim` optimizer."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from curvext._engine import (
     extend,
     gather,
     is_tracing,
+    modules_of,
     positive_integer,
     warn,
 )
@@ -207,14 +208,15 @@ class PrivacyEngine:
         left = self._planned - steps_in(self._history)
         return noise_for(self._budget, self._delta, self._rate, left, self._accountant, self._history)
 
-    def _trainable(self) -> list[Tensor]:
-        return [parameter for parameter in stored_parameters(self._model) if parameter.requires_grad]
+    def _trainable(self, modules: Sequence[nn.Module] = ()) -> list[Tensor]:
+        return [parameter for parameter in stored_parameters(self._model, modules) if parameter.requires_grad]
 
     def _clip(self, losses: Tensor) -> dict[Tensor, Tensor]:
         if origin := origin_of(losses):
             end_tape(origin)
         _require_vector(losses)
-        require_no_side_channel(self._model, len(losses))
+        modules = modules_of([self._model])
+        require_no_side_channel(self._model, len(losses), modules)
         graphs = []
 
         def look(run: Run) -> None:
@@ -227,7 +229,7 @@ class PrivacyEngine:
         if not losses.requires_grad:
             return {}
         with _advice_on_memory():
-            sums = clipped_sums(losses, self._trainable(), self._clipping, self._max_norm, look)
+            sums = clipped_sums(losses, self._trainable(modules), self._clipping, self._max_norm, look)
         self._watcher.settle(graphs[0].calls, graphs[0].nodes)
         return sums
 

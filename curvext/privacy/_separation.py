@@ -1,5 +1,7 @@
 """Refusing all that can be seen to let one sample change another's gradient, or reach the model past the noise."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from curvext._engine import (
@@ -9,24 +11,29 @@ from curvext._engine import (
     Run,
     UnsupportedError,
     assumptions,
+    buffer_table,
     each_loss_reads_one_sample,
     modules_of,
 )
+
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 
 
 class MixedLosses(UnsupportedError):
     """A loss reads the predictions of several samples."""
 
 
-def require_no_side_channel(model: nn.Module, n: int) -> None:
+def require_no_side_channel(model: nn.Module, n: int, modules: Sequence[nn.Module] = ()) -> None:
     """Name the layers of torch that are known to use the batch without a gradient."""
-    for module in modules_of([model]):
+    for module in modules or modules_of([model]):
+        if not (buffer_table(module) or isinstance(module, _EMBEDDINGS)):  # A norm has entries even for no buffers.
+            continue
         keeps_statistics = module.training and vars(module).get("track_running_stats")
         if isinstance(module, BatchNorm) and n > 1 and (module.training or module.running_mean is None):
             cause = "is a batch norm that mixes the samples. Use GroupNorm, or eval() with stored statistics"
         elif keeps_statistics:
             cause = "keeps running statistics of the data, which get no noise. Call eval() on it, or use GroupNorm"
-        elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        elif isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
             cause = "rescales the rows that the data looks up, without noise. Set its max_norm to None"
         else:
             continue

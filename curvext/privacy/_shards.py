@@ -1,6 +1,7 @@
 """Treating the parameters of a plain, a replicated and a sharded model alike."""
 
 import gc
+from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -9,10 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from curvext._engine import Group, ShardedPlacement, is_distributed, modules_of, parameters_in, uncompiled
 
 
-def stored_parameters(model: nn.Module) -> list[Tensor]:
+def stored_parameters(model: nn.Module, modules: Sequence[nn.Module] = ()) -> list[Tensor]:
     """Return those that the optimizer holds. After a forward pass, a sharded model shows gathered ones instead."""
-    stored = placement.sharded if (placement := ShardedPlacement.of([model])) else {}
-    return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules_of([model]))]
+    modules = modules or modules_of([model])
+    stored = placement.sharded if (placement := ShardedPlacement.of([model], modules)) else {}
+    return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules)]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

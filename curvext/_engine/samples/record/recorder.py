@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from curvext._engine.base.torch.checkpoints import is_checkpointing
+from curvext._engine.base.torch.checkpoints import is_checkpointing, is_recomputing
 from curvext._engine.base.torch.modes import Interceptor, leave_mode, pop_if_on_top, push_mode
 from curvext._engine.base.torch.nodes import next_sequence_number
 from curvext._engine.samples.record.head import chunked_head, is_chunked_head
@@ -24,6 +25,8 @@ from curvext._engine.samples.record.tracker import Tracker, same_elements
 # Each takes a call, and returns what to run in its place or else None.
 _REWRITES: dict[Callable, Callable[[Callable, tuple], Callable | None]] = {**EXPOSED, **UNFUSED}
 _SETITEM = Tensor.__setitem__
+_UNUSUAL = {*_REWRITES, _SETITEM}
+_SEQUENCES, _PROPERTIES = {list, tuple}, {torch.dtype, torch.device, torch.Size, int, bool}
 
 
 class Recorder(Interceptor):
@@ -69,20 +72,28 @@ class Recorder(Interceptor):
             self._given = [tensor.grad_fn for tensor in tensors_in((args, kwargs))]
             if was_on or not self.is_block:
                 push_mode(self)
-        elif not self._rests_at and mark.is_quiet.get(module.training):
+        self._descend(module, mark, args, kwargs, frame)
+
+    def passes(self, module: nn.Module, mark: Extended, args: tuple, kwargs: dict) -> bool:
+        """Enter a module without asking the stack, if the open one has called it before. Most go this way."""
+        if not self.open or mark.caller != id(self.open[-1][0]):
+            return False
+        if self._rests_at:
+            self.open.append((module, None, next_sequence_number(), -1))
+        elif self.is_recomputation == is_recomputing():
+            self._descend(module, mark, args, kwargs, None)
+        else:
+            return False
+        return True
+
+    def _descend(self, module: nn.Module, mark: Extended, args: tuple, kwargs: dict, frame: FrameType | None) -> None:
+        if self.open and not self._rests_at and mark.is_quiet.get(module.training):
             traced, given = self.tracker.traced, tensors_in((args, kwargs) if kwargs else args)
             if traced.keys().isdisjoint(map(id, given)) and pop_if_on_top(self):
                 self._rests_at = len(self.open) + 1
         if not self._rests_at and (kwargs or len(args) > 1 or not self.open):
             self.call.masks += list(masks_among(module, args, kwargs, self.tracker.trace_of, self.call.masks))
         self.open.append((module, frame, next_sequence_number(), -1 if self._rests_at else self._events))
-
-    def passes(self, module: nn.Module, mark: Extended) -> bool:
-        """While resting, only note when a module began, if the open one has called it before. Most go this way."""
-        if self._rests_at and mark.caller == id(self.open[-1][0]):
-            self.open.append((module, None, next_sequence_number(), -1))
-            return True
-        return False
 
     def leave(self, mark: Extended) -> int:
         """Return the first sequence number of the module that has ended."""
@@ -107,7 +118,20 @@ class Recorder(Interceptor):
         self.tracker.close()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if kwargs or func in _UNUSUAL:
+            return self._record(func, args, kwargs or {})
+        traced = self.tracker.traced
+        for argument in args:
+            if id(argument) in traced or argument.__class__ in _SEQUENCES:
+                return self._record(func, args, {})
+        result = func(*args)  # Most calls only take activations to an activation, or read a property.
+        if not (result.requires_grad if result.__class__ is Tensor else result.__class__ in _PROPERTIES):
+            self._follow(func, args, {}, result, next_sequence_number())
+        return result
+
+    def _record(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if is_chunked_head(func, args, kwargs):
@@ -118,12 +142,18 @@ class Recorder(Interceptor):
         if func in _REWRITES and self._is_seen_again(func) and (rewritten := _REWRITES[func](func, args)):
             run, self._events = rewritten, self._events + 1
         returned = run(*args, **kwargs)
-        result = args[0] if func is _SETITEM else returned
+        self._follow(func, args, kwargs, args[0] if func is _SETITEM else returned, start)
+        return returned
+
+    def _follow(self, func: Callable, args: tuple, kwargs: dict, result: Any, start: int) -> None:
         holds_tensors = isinstance(result, (Tensor, tuple, list)) and type(result) is not torch.Size
-        if holds_tensors and self.tracker.follow(func, args, kwargs, result, start):
+        if (
+            holds_tensors
+            and not torch.compiler.is_compiling()
+            and self.tracker.follow(func, args, kwargs, result, start)
+        ):
             self._events += 1
             self.call.off_graph.append(func)
-        return returned
 
     def _is_seen_again(self, func: Callable) -> bool:
         """A checkpoint must find the same operations when it runs again, and then only modules are watched."""
