@@ -14,7 +14,7 @@ from curvext._engine.base.cache import Cache
 from curvext._engine.base.errors import AssumptionWarning, InputError, SlowPathWarning, UnsupportedError, warn
 from curvext._engine.base.parameter_set import NONE, ParameterSet
 from curvext._engine.base.parameters import biases_of, trainable
-from curvext._engine.base.placement import Scattered, ShardedPlacement
+from curvext._engine.base.placement import Scattered, ShardedPlacement, placement_of
 from curvext._engine.base.ranks import Group, gather, replica, sum_over_ranks, whole
 from curvext._engine.base.table import table
 from curvext._engine.base.torch import kinds
@@ -119,7 +119,7 @@ from curvext._engine.hooks import disable, extend, extended, samples, unextend
 from curvext._engine.plan.audit import audit
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.cut import Cut
-from curvext._engine.plan.explanation import assumptions, explain, warn_of_assumptions
+from curvext._engine.plan.explanation import assumption_lines, explain, warn_of_assumptions
 from curvext._engine.plan.losses import each_loss_reads_one_sample
 from curvext._engine.plan.model_graph import ModelGraph
 from curvext._engine.plan.padding import Padding
@@ -244,7 +244,7 @@ __all__ = [
     "add_sums",
     "along",
     "as_real",
-    "assumptions",
+    "assumption_lines",
     "at_least_float32",
     "audit",
     "available_bytes",
@@ -306,6 +306,7 @@ __all__ = [
     "parameters_in",
     "part_table",
     "picked",
+    "placement_of",
     "position_sums",
     "positive_integer",
     "positive_number",

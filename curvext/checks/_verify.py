@@ -101,7 +101,7 @@ def verify(
             caveats.append(
                 "Not checked: which rows belong to which sample. The model could not be run on each sample alone, "
                 f"since {cause}. So the reference takes over the layout that explain shows"
-                + (", which is assumed." if plan.doubts else ".")
+                + (", which is assumed." if plan.assumptions else ".")
             )
         reference = Reference(Objective(graph, plan, [torch.ones_like(loss)]), alone)
         rows = [_judge(extension, loss, reference, tolerance) for extension in extensions]

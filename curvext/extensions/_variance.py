@@ -15,6 +15,7 @@ from curvext._engine import (
     Reader,
     Run,
     Scattered,
+    ShardedPlacement,
     States,
     Total,
     VarianceReduction,
@@ -79,7 +80,7 @@ class _Moments(Merger):
                 total.key, total.factor = (self.key, exponent), weight**exponent
 
     def finish(self, divisor: float) -> dict[str, Tensor]:
-        assert self.placement is not None
+        assert isinstance(self.placement, ShardedPlacement)
         samples, results = max(sum(gather(self._samples, self.group)), 1), {}
         for name, parameter in self.parameters.items():
             mean, mean_square = (self.placement.take((self.key, k), parameter) / samples for k in (1, 2))

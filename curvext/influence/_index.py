@@ -51,7 +51,9 @@ class Index:
         data = read(model, loss_fn, (), reduction=reduction, group=group)
         self._folder, self._model, self._group, self._device = Folder(path), data.model, data.group, data.device
         self._loss_fn, self._reduction, self._allow_coupling = loss_fn, reduction, allow_coupling
-        self._mesh_group = data.group if data.placement else None  # Ranks that can only use the model together.
+        self._mesh_group = (
+            data.group if data.placement.is_sharded else None
+        )  # Ranks that can only use the model together.
         self._recognised: tuple[str, str] | None = None  # The model's checksum, and its stamp when that was taken.
 
     @classmethod

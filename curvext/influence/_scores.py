@@ -127,7 +127,7 @@ def self_scores(
 
 
 def _device_of(data: Data) -> torch.device | None:
-    return data.device if data.placement else None
+    return data.placement.device
 
 
 def _of_all_ranks(shares: list[Tensor], data: Data) -> list[Tensor]:

@@ -168,7 +168,7 @@ class EigenBlock(_Saved):
         return values
 
 
-Block = Kronecker | EigenBlock
+AnyBlock = Kronecker | EigenBlock
 torch.serialization.add_safe_globals([Kronecker, EigenBlock])
 
 

@@ -14,12 +14,12 @@ from curvext._engine import (
     Group,
     InputError,
     Run,
-    ShardedPlacement,
     UnsupportedError,
     extend,
     gather,
     is_tracing,
     modules_of,
+    placement_of,
     positive_integer,
     warn,
 )
@@ -280,8 +280,7 @@ class PrivacyEngine:
         self._history = with_step(self._history, self._rate, self.noise_multiplier)
         deviation = self.noise_multiplier * self._max_norm
         self._gate.announce_noise(deviation / self._batch_size)
-        placement = None if self._group is None else ShardedPlacement.of([self._model])
-        shards_on = None if placement is None else placement.device
+        shards_on = None if self._group is None else placement_of([self._model]).device
         return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, shards_on)
 
 

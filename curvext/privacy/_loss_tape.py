@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -128,7 +128,7 @@ def _reads_values(func: Any) -> bool:
     return is_view or not _READS_NO_VALUE.fullmatch(getattr(func, "__name__", ""))
 
 
-def _can_be_taped(value: Any) -> bool:
+def _can_be_taped(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, TapedTensor) and value.layout == torch.strided and not value.is_nested
 
 

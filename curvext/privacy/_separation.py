@@ -10,7 +10,7 @@ from curvext._engine import (
     InputError,
     Run,
     UnsupportedError,
-    assumptions,
+    assumption_lines,
     buffer_table,
     each_loss_reads_one_sample,
     modules_of,
@@ -43,9 +43,9 @@ def require_no_side_channel(model: nn.Module, n: int, modules: Sequence[nn.Modul
 
 def require_one_loss_each(run: Run, count: int) -> None:
     run.plan.require_common_samples("A clipped gradient")
-    if run.n and run.plan.doubts:
+    if run.n and run.plan.assumptions:
         raise UnsupportedError(
-            "\n".join(["Privacy cannot rest on samples that are only assumed.", *assumptions(run.graph, run.plan)])
+            "\n".join(["Privacy cannot rest on samples that are only assumed.", *assumption_lines(run.graph, run.plan)])
         )
     if count != run.n:
         raise InputError(

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curvext._engine import Group, ShardedPlacement, is_distributed, modules_of, parameters_in, uncompiled
+from curvext._engine import Group, is_distributed, modules_of, parameters_in, placement_of, uncompiled
 
 
 def stored_parameters(model: nn.Module, modules: Sequence[nn.Module] = ()) -> list[Tensor]:
     """Return those that the optimizer holds. After a forward pass, a sharded model shows gathered ones instead."""
     modules = modules or modules_of([model])
-    stored = placement.sharded if (placement := ShardedPlacement.of([model], modules)) else {}
+    stored = placement_of([model], modules).sharded
     return [stored.get(id(parameter), parameter) for parameter in parameters_in(modules)]
 
 
@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def group_of(model: nn.Module) -> Group:
     if isinstance(model := uncompiled(model), DistributedDataParallel):
         return model.process_group
-    return placement.group if (placement := ShardedPlacement.of([model])) else None
+    return placement_of([model]).group
 
 
 def group_around(model: nn.Module) -> Group:

@@ -20,12 +20,12 @@ from curvext._engine import (
     Input,
     Node,
     Recorder,
-    ShardedPlacement,
     Trace,
     along,
     everything,
     is_sharded,
     is_tracing,
+    placement_of,
     sequence_number,
     tensors_in,
     watch_always,
@@ -168,8 +168,7 @@ class Watcher:
         """Make the experiments that are due after a backward pass through these calls. None stands for one sample's."""
         if is_tracing():
             return
-        placement = ShardedPlacement.of([self._model]) if self._is_sharded else None
-        with placement.together() if placement else nullcontext():
+        with placement_of([self._model]).together() if self._is_sharded else nullcontext():
             for watched in list(self._waiting):
                 call = watched.call()
                 if calls is None or call is None or call in calls:
@@ -237,7 +236,7 @@ def _holders(watched: _WatchedCall, call: Call) -> list[Holder]:
     for tensor, trace in watched.traces:
         if trace is not None and not trace.is_detached:
             if layout := trace.read(lambda edge: None):
-                found.append(Holder(tensor, layout.owners, layout.rank == Confidence.DEFINING))
+                found.append(Holder(tensor, layout.owners, layout.confidence == Confidence.DEFINING))
         elif call.counts_rows and tensor.shape[:1] == (watched.n,) and not isinstance(tensor, nn.Parameter):
             found.append(Holder(tensor, along(tensor.ndim, 0, watched.n), not found))  # An earlier part made it.
     return found

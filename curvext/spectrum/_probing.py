@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from curvext.kronecker import Block
+from curvext.kronecker import AnyBlock
 
 
 class SymmetricMatrix(Protocol):
@@ -27,14 +27,14 @@ class SymmetricMatrix(Protocol):
     def __matmul__(self, other: Any, /) -> Any: ...
 
 
-Operator = SymmetricMatrix | Block | Mapping[str, Block]
+Operator = SymmetricMatrix | AnyBlock | Mapping[str, AnyBlock]
 
 
 class BlockDiagonal:
     """Kronecker blocks along a diagonal."""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        if not blocks or not all(isinstance(block, Block) for block in blocks):
+    def __init__(self, blocks: Sequence[AnyBlock]) -> None:
+        if not blocks or not all(isinstance(block, AnyBlock) for block in blocks):
             raise TypeError("Expected blocks by name, as `ekfac` gives. Wrap each list of factors in `Kronecker`.")
         diagonals = [block.diagonal() for block in blocks]
         self._blocks, self._sizes, self.diagonal = blocks, list(map(len, diagonals)), torch.cat(diagonals)
@@ -78,7 +78,7 @@ class Prober:
 @contextmanager
 def probing(operator: Operator, description: str, products: int | None, progress: bool) -> Iterator[Prober]:
     """A prober whose bar counts up to `products`."""
-    if isinstance(operator, Block | Mapping):
+    if isinstance(operator, AnyBlock | Mapping):
         operator = BlockDiagonal(list(operator.values()) if isinstance(operator, Mapping) else [operator])
     if not isinstance(getattr(operator, "dtype", None), torch.dtype) or not operator.dtype.is_floating_point:
         raise TypeError(

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.placement import placement_of
 from curvext._engine.base.torch.modules import parameter_table
 
 
 def trainable(model: nn.Module, params: Iterable[Tensor] | None = None) -> dict[str, Tensor]:
     """Return the trainable parameters by name: all, or those among `params`."""
-    stored = placement.sharded if (placement := ShardedPlacement.of([model])) else {}
+    stored = placement_of([model]).sharded
     named: dict[str, Tensor] = {name: stored.get(id(p), p) for name, p in model.named_parameters()}
     if params is not None:
         chosen = {id(stored.get(id(p), p)) for p in ([params] if isinstance(params, Tensor) else params)}

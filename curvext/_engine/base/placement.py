@@ -1,4 +1,4 @@
-"""Keeping the ranks of a sharded model in step.
+"""Where parameters are, and keeping the ranks of a sharded model in step.
 
 Ranks differ in their batches, so in their sweeps, and one may fail. So none starts a collective by itself. It says
 what it needs in a round in which all ranks speak, and all then do what any has asked for. A rank that has nothing
@@ -7,10 +7,10 @@ left to do keeps answering until the others are done.
 
 import pickle
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from curvext._engine.base.torch.sharding import Unit, group_of, is_distributed, 
 from curvext._engine.base.torch.tensors import at_least_float32
 
 _MOST_UNSENT = 2**24  # Bytes of unsharded sums that wait for the next round.
+_open: dict[nn.Module, "ShardedPlacement"] = {}  # By root.
 
 
 class _Progress(IntEnum):
@@ -43,14 +44,44 @@ class _Message(NamedTuple):
     error: Exception | None
 
 
-class ShardedPlacement:
-    """A context that all ranks of a sharded model enter. Inside it they may do different things.
+class Placement:
+    """Where a model's parameters are. This one is for a model that each process holds whole, so it does nothing.
 
     Attributes:
-        sharded: The parameter that the user holds, by the `id` of the gathered one.
+        device: Where the work is done, if the parameters may be kept elsewhere.
+        group: The ranks that share the parameters.
     """
 
-    _open: ClassVar[dict[nn.Module, "ShardedPlacement"]] = {}
+    is_sharded = False
+    device: torch.device | None = None
+    group: Any = None
+
+    @property
+    def sharded(self) -> dict[int, Tensor]:
+        """The parameter that the user holds, by the `id` of the gathered one."""
+        return {}
+
+    def together(self, backward_follows: bool = False) -> AbstractContextManager:
+        return nullcontext()
+
+    def sweeping(self, backward_follows: bool) -> AbstractContextManager:
+        return nullcontext()
+
+
+LOCAL = Placement()
+
+
+def placement_of(models: Sequence[nn.Module], modules: Sequence[nn.Module] = ()) -> Placement:
+    """For sharded models, return the context that is open, or else a new one. `modules` saves a walk through them."""
+    if not (units := units_of(modules or modules_of(models))):
+        return LOCAL
+    return _open.get(units[0].modules[0]) or ShardedPlacement(models, units)
+
+
+class ShardedPlacement(Placement):
+    """A context that all ranks of a sharded model enter. Inside it they may do different things."""
+
+    is_sharded = True
 
     def __init__(self, models: Sequence[nn.Module], units: list[Unit]) -> None:
         self._units, self.device = units, units[0].device
@@ -69,20 +100,13 @@ class ShardedPlacement:
         self._running: list[int] = []
         self._has_failed = False
 
-    @classmethod
-    def of(cls, models: Sequence[nn.Module], modules: Sequence[nn.Module] = ()) -> "ShardedPlacement | None":
-        """Return the context that is open for these models, or a new one, or None if they are not sharded."""
-        if not (units := units_of(modules or modules_of(models))):
-            return None
-        return cls._open.get(units[0].modules[0]) or cls(models, units)
-
     @property
     def sharded(self) -> dict[int, Tensor]:
         return {id(whole): own for unit in self._units for own, whole in unit.parameters() if whole is not None}
 
     @property
     def is_open(self) -> bool:
-        return self._open.get(self._units[0].modules[0]) is self
+        return _open.get(self._units[0].modules[0]) is self
 
     @contextmanager
     def together(self, backward_follows: bool = False) -> Iterator[None]:
@@ -92,8 +116,8 @@ class ShardedPlacement:
             return
         root, gathered = self._units[0].modules[0], [unit for unit in self._units if unit.is_gathered]
         with ExitStack() as stack:
-            self._open[root], self._has_failed = self, False
-            stack.callback(self._open.pop, root)
+            _open[root], self._has_failed = self, False
+            stack.callback(_open.pop, root)
             stack.callback(self._leave, gathered if backward_follows else None)
             for unit in self._units:
                 stack.enter_context(unit.without_prefetching())

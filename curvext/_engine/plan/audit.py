@@ -26,13 +26,13 @@ def audit(graph: ModelGraph) -> set[Op]:
             "No extended module is in the graph of this backward pass. Call extend(model) before the forward "
             "pass, and run that outside disable(), torch.func and torch.compile."
         )
-    if not graph.placement and any(map(is_sharded, graph.models)):
+    if not graph.placement.is_sharded and any(map(is_sharded, graph.models)):
         raise UnsupportedError(
             "FSDP shards the parameters of this model from outside it. Use fully_shard in place of "
             "FullyShardedDataParallel, and extend the outermost module that it was called on."
         )
     leaves = {index: graph.nodes[op.number].variable for op, index in graph.marks.leaves.items()}
-    for index, parameter in leaves.items() if graph.placement else enumerate(graph.parameters):
+    for index, parameter in leaves.items() if graph.placement.is_sharded else enumerate(graph.parameters):
         if type(parameter.data) is not Tensor:
             raise UnsupportedError(
                 f"{graph.names[index]} is of a special tensor type, for which the results are not defined. "

@@ -47,16 +47,18 @@ def explain(loss: Tensor, *, allow_coupling: bool = False) -> Explanation:
 
 def describe(graph: ModelGraph, plan: Plan) -> str:
     predictions = _listed(_layout(plan, edge) for edge in plan.cut.predictions) or "none"
-    checked = "assumed" if plan.doubts else "followed from the input"
+    checked = "assumed" if plan.assumptions else "followed from the input"
     heading = f"{' + '.join(map(str, plan.sizes))} samples. Predictions: {predictions}; {checked}."
-    heading += "".join(f"\n{line}" for line in assumptions(graph, plan))
+    heading += "".join(f"\n{line}" for line in assumption_lines(graph, plan))
     rows = [_row(plan, index, name) for index, name in enumerate(graph.names)]
     return f"{heading}\n\n{table(['parameter', 'rule', 'uses', 'sample axis', 'why'], rows)}"
 
 
-def assumptions(graph: ModelGraph, plan: Plan) -> list[str]:
+def assumption_lines(graph: ModelGraph, plan: Plan) -> list[str]:
     """Return a sentence or two on each thing that the plan could not establish."""
-    causes = (doubt.text.format(where=doubt.op and graph.locate(doubt.op)) for doubt in plan.doubts)
+    causes = (
+        assumption.text.format(where=assumption.op and graph.locate(assumption.op)) for assumption in plan.assumptions
+    )
     return [
         f"Assumed that there are N = {plan.n} samples: {cause}. To be sure, {STATE_THEM}."
         for cause in dict.fromkeys(causes)
@@ -64,8 +66,8 @@ def assumptions(graph: ModelGraph, plan: Plan) -> list[str]:
 
 
 def warn_of_assumptions(graph: ModelGraph, plan: Plan) -> None:
-    if plan.doubts:
-        warn("\n".join(assumptions(graph, plan)), AssumptionWarning)
+    if plan.assumptions:
+        warn("\n".join(assumption_lines(graph, plan)), AssumptionWarning)
 
 
 def _row(plan: Plan, index: int, name: str) -> list[str]:

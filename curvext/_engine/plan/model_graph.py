@@ -1,7 +1,7 @@
 """The graph below a loss, with the models that took part and the notes that they left."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.parameter_set import ParameterSet
-from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.placement import ShardedPlacement, placement_of
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.modules import modules_of, parameters_in
@@ -50,7 +50,6 @@ class ModelGraph(Graph):
     Attributes:
         notes: Each with the number of its node.
         parameters: The models' trainable parameters that this pass is for. A `ParameterSet` holds indices into it.
-        placement: None unless the models are sharded.
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge], wanted: Collection[Tensor] | None = None) -> None:
@@ -65,10 +64,10 @@ class ModelGraph(Graph):
         calls = {content.call: None for _, content in self.notes if not isinstance(content, Scored)}
         self.calls: list[Call] = sorted(calls, key=attrgetter("number"))
         self.models = list({self._model_of(root()): None for call in self.calls for root in call.roots})
-        self.placement = ShardedPlacement.of(self.models, modules := modules_of(self.models))
-        self._sharded = self.placement.sharded if self.placement else {}
+        self.placement = placement_of(self.models, modules := modules_of(self.models))
+        self._sharded = self.placement.sharded
         self.all_parameters: list = parameters_in(modules)
-        if self.placement:
+        if self._sharded:
             self.all_parameters = list({id(p): p for p in map(self.stored, self.all_parameters)}.values())
         chosen = None if wanted is None else {id(self.stored(tensor)) for tensor in wanted}
         self.parameters = [p for p in self.all_parameters if p.requires_grad and (chosen is None or id(p) in chosen)]
@@ -96,11 +95,11 @@ class ModelGraph(Graph):
         for stream in (stream for call in self.calls for stream in call.streams):
             if stream != (current := torch.accelerator.current_stream(stream.device)):
                 current.wait_stream(stream)
-        return self.placement.sweeping(backward_follows) if self.placement else nullcontext()
+        return self.placement.sweeping(backward_follows)
 
     def _enliven(self, op: Op) -> LiveOp:
         live = super()._enliven(op)
-        if self.placement and not op.ignores_values:
+        if isinstance(self.placement, ShardedPlacement) and not op.ignores_values:
             number = sequence_number(live.node)
             around = [unit for start, end, unit in self._unit_spans if start <= number < end]
             vars(live)["gather"] = partial(self.placement.hold, around)
@@ -108,7 +107,7 @@ class ModelGraph(Graph):
 
     @cached_property
     def _unit_spans(self) -> list[tuple[int, int, int]]:
-        units = self.placement.unit_of if self.placement else {}
+        units = self.placement.unit_of if isinstance(self.placement, ShardedPlacement) else {}
         spans = ((start, end, module()) for call in self.calls for start, end, module in call.spans)
         return [(start, end, units[module]) for start, end, module in spans if module in units]
 
@@ -125,7 +124,7 @@ class ModelGraph(Graph):
         def outline(content: Note) -> tuple:
             if isinstance(content, Scored):
                 return tuple(map(self.numbers.get, content.arguments))
-            entered = (content.role, content.trace.rank) if isinstance(content, Entry) else None
+            entered = (content.role, content.trace.confidence) if isinstance(content, Entry) else None
             return "call", places[content.call], content.output, entered
 
         calls = [

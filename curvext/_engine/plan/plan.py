@@ -65,7 +65,7 @@ class Plan:
         used: The parameters with a use.
         reused: Those with more than one.
         tapped: The operations inside layers whose registered rule is in force, and that layer's parameters.
-        doubts: What was assumed of the samples.
+        assumptions: What was assumed of the samples.
         mixing: Whether the loss keeps the samples apart.
     """
 
@@ -80,7 +80,7 @@ class Plan:
     used: ParameterSet
     reused: ParameterSet
     tapped: dict[Op, ParameterSet]
-    doubts: list[Assumption]
+    assumptions: list[Assumption]
     mixing: Verdict
     _derived: dict[Callable, Any] = field(default_factory=dict)
     _lasting: dict[Callable, Any] = field(default_factory=dict)

@@ -54,7 +54,8 @@ class Planner:
                 self.arrivals.update(op.input(slot).op for slot in onward[op])
         self.plan = Plan(
             tuple(self.evidence.offsets), graph.marks.leaves, self.cut, self.layout, self.steps, self.uses, onward,
-            dict(self.arrivals), self.used, self.reused, dict(self.tapped), self.evidence.doubts + self.layout.doubts,
+            dict(self.arrivals), self.used, self.reused, dict(self.tapped),
+            self.evidence.assumptions + self.layout.assumptions,
             judge_loss(self.cut, self.layout, self.n, self.guards) ,
         )  # fmt: skip
 

@@ -32,18 +32,20 @@ _detached = Cache(2**24)
 class _EntryLayout(NamedTuple):
     """What the tape says of one entry."""
 
-    holding: InputLayout | None
+    layout: InputLayout | None
     samples: frozenset[int]  # Those that the call read from the input that defines them.
     lacks_batch_axis: bool
 
 
 def _read_entry(graph: ModelGraph, place: int) -> _EntryLayout:
     trace = graph.notes[place][1].trace  # type: ignore[union-attr]
-    holding = trace.read(_layout_in_graph)
-    read = [each.holding for each in trace.parents or [trace]]
-    samples = frozenset().union(*(each.owners.present for each in read if each and each.rank == Confidence.DEFINING))
+    layout = trace.read(_layout_in_graph)
+    read = [each.layout for each in trace.parents or [trace]]
+    samples = frozenset().union(
+        *(each.owners.present for each in read if each and each.confidence == Confidence.DEFINING)
+    )
     call = trace.parents[0] if isinstance(trace, Result) and trace.rule is reshape else trace  # As noted on a base.
-    return _EntryLayout(holding, samples, isinstance(call, Result) and takes_samples_for_features(call))
+    return _EntryLayout(layout, samples, isinstance(call, Result) and takes_samples_for_features(call))
 
 
 def _layout_in_graph(edge: GradientEdge) -> Owners | None:
@@ -59,7 +61,11 @@ def _layout_in_graph(edge: GradientEdge) -> Owners | None:
     with suppress(Mixing, InputError):
         layout = Search(graph, graph.ops, read_evidence(graph, guards)).find(graph.roots, coupling=True)
         guards.checks += layout.checks
-        owners = None if any(doubt.is_about_order for doubt in layout.doubts) else layout.owners.get(graph.roots[0])
+        owners = (
+            None
+            if any(assumption.is_about_order for assumption in layout.assumptions)
+            else layout.owners.get(graph.roots[0])
+        )
     _detached.put(key, (owners, guards.checks, graph.description, graph.marks), graph.nbytes)
     return owners
 
@@ -71,10 +77,12 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
     offsets = {n: sum(sizes[:i]) for i, n in enumerate(sizes)}
     evidence = Evidence(offsets, leading[0].batch_dim, any(call.is_stated for call in leading))
     evidence.origins = {op: _size(call) for op, call in returned.items() if call in leading}
-    ranks: dict[Op, Confidence] = {}  # The best among the anchors at or below each operation.
+    confidences: dict[Op, Confidence] = {}  # The best among the anchors at or below each operation.
     coverage: dict[Op, frozenset[int]] = {}  # The samples that those hold.
     for op in reversed(graph.ops):
-        rank = min((ranks[source] for source in op.sources if source in ranks), default=Confidence.OTHER)
+        confidence = min(
+            (confidences[source] for source in op.sources if source in confidences), default=Confidence.OTHER
+        )
         samples = _union([evidence.samples_below[s] for s in op.sources if s in evidence.samples_below])
         covered = _union([coverage[source] for source in op.sources if source in coverage])
         for place, entry in entries.get(op, ()):
@@ -82,7 +90,9 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
             if entry.call not in leading or is_superseded:
                 continue
             # Past anchors for all samples the graph knows better than the notes.
-            is_known = rank < min(entry.trace.rank + 1, Confidence.OTHER) and len(covered) >= _size(entry.call)
+            is_known = confidence < min(entry.trace.confidence + 1, Confidence.OTHER) and len(covered) >= _size(
+                entry.call
+            )
             if is_known and not supplies_rows(entry.trace):
                 continue
             reading, offset = guards.ask(_read_entry, place), offsets[_size(entry.call)]
@@ -94,19 +104,21 @@ def read_evidence(graph: ModelGraph, guards: GuardRecorder) -> Evidence:
                 )
             samples = _union([samples, frozenset(n + offset for n in reading.samples)])
             evidence.origins[op] = _size(entry.call)
-            if reading.holding and entry.role != Role.INSIDE:
-                anchor = InputLayout(shifted(reading.holding.owners, offset), reading.holding.rank)
+            if reading.layout and entry.role != Role.INSIDE:
+                anchor = InputLayout(shifted(reading.layout.owners, offset), reading.layout.confidence)
                 evidence.anchors[Edge(op, entry.output)] = anchor
                 covered = _union([covered, anchor.owners.present])
-        rank = min([rank, *(evidence.anchors[edge].rank for edge in op.outputs if edge in evidence.anchors)])
-        if rank < Confidence.OTHER:
-            ranks[op], coverage[op] = rank, covered
+        confidence = min(
+            [confidence, *(evidence.anchors[edge].confidence for edge in op.outputs if edge in evidence.anchors)]
+        )
+        if confidence < Confidence.OTHER:
+            confidences[op], coverage[op] = confidence, covered
         elif op in entries or op in graph.marks.unnoted or op.kind == kinds.EMBEDDING:
             evidence.unexplained.add(op)
         if samples:
             evidence.samples_below[op] = samples
-    evidence.anchored = set(ranks)
-    evidence.doubts = _doubts_of_input(graph, leading, entries, returned) + _doubts_of_positions(graph, guards)
+    evidence.anchored = set(confidences)
+    evidence.assumptions = _assumed_of_input(graph, leading, entries, returned) + _assumed_of_positions(graph, guards)
     evidence.leading = [graph.calls.index(call) for call in leading]
     return evidence
 
@@ -119,19 +131,19 @@ def evidence_again(graph: ModelGraph, old: Evidence, guards: GuardRecorder) -> E
         reading, entry = guards.ask(_read_entry, place), graph.notes[place][1]
         if _gist(reading, n) != gist or gist is None:
             raise Misfit
-        if reading.holding and entry.role != Role.INSIDE:  # type: ignore[union-attr]
-            anchors[Edge(op, entry.output)] = reading.holding  # type: ignore[union-attr]
-    if _doubts_of_input(graph, leading, _entries(graph), _returned(graph)) or _doubts_of_positions(graph, guards):
+        if reading.layout and entry.role != Role.INSIDE:  # type: ignore[union-attr]
+            anchors[Edge(op, entry.output)] = reading.layout  # type: ignore[union-attr]
+    if _assumed_of_input(graph, leading, _entries(graph), _returned(graph)) or _assumed_of_positions(graph, guards):
         raise Misfit
     return replace(old, offsets={n: 0}, anchors=anchors)
 
 
 def _gist(reading: _EntryLayout, n: int) -> Hashable:
     """Return what the evidence takes from an entry, apart from its layout. None if some samples are missing."""
-    holding, present = reading.holding, reading.holding.owners.present if reading.holding else ()
+    layout, present = reading.layout, reading.layout.owners.present if reading.layout else ()
     if {len(reading.samples), len(present)} - {0, n}:
         return None
-    return holding and (holding.rank, holding.owners.is_whole), bool(reading.samples), reading.lacks_batch_axis
+    return layout and (layout.confidence, layout.owners.is_whole), bool(reading.samples), reading.lacks_batch_axis
 
 
 def _entries(graph: ModelGraph) -> dict[Op, list[tuple[int, Entry]]]:
@@ -145,7 +157,7 @@ def _returned(graph: ModelGraph) -> dict[Op, Call]:
     return {op: graph.notes[place][1].call for place, op in graph.noted(Returned)}  # type: ignore[union-attr]
 
 
-def _doubts_of_positions(graph: ModelGraph, guards: GuardRecorder) -> list[Assumption]:
+def _assumed_of_positions(graph: ModelGraph, guards: GuardRecorder) -> list[Assumption]:
     if guards.passes(_positions_run_on):
         return []
     guards.ask(_has_packed_rows)
@@ -186,7 +198,7 @@ def _leading_calls(graph: ModelGraph, entries: dict[Op, list[tuple[int, Entry]]]
         calls_below[op] = _union([frozenset(own), *(calls_below[source] for source in op.sources)])
     overridden = set()
     for op, noted in entries.items():
-        if any(entry.call.is_stated and entry.trace.rank == Confidence.DEFINING for _, entry in noted):
+        if any(entry.call.is_stated and entry.trace.confidence == Confidence.DEFINING for _, entry in noted):
             overridden |= {call for call in calls_below[op] if not call.is_stated}
     sources = {call: graph.source_of(call) for call in graph.calls}
     fed = {
@@ -205,23 +217,25 @@ def _size(call: Call) -> int:
     return call.n
 
 
-def _doubts_of_input(
+def _assumed_of_input(
     graph: ModelGraph, leading: list[Call], entries: dict[Op, list[tuple[int, Entry]]], returned: dict[Op, Call]
 ) -> list[Assumption]:
     """The first tensor counts the samples by convention. Say so where that convention is likely to mislead."""
-    guessed, doubts = [call for call in leading if not call.is_stated], []
+    guessed, assumptions = [call for call in leading if not call.is_stated], []
     if guessed and not any(call.is_stated or graph.is_whole(call) for call in graph.calls):
-        doubts.append("the model itself was never called, so they are the rows of what one of its parts was given")
+        assumptions.append("the model itself was never called, so they are the rows of what one of its parts was given")
     for call in guessed:
         shapes = [op.shape for op, own in returned.items() if own is call and len(op.shape) > call.batch_dim]
         rows = {shape[call.batch_dim] for shape in shapes}
         if call.container == "list" or (call.container == "tuple" and call.n not in rows):
-            doubts.append(f"the input is a {call.container} of tensors, and they are the rows of its first")
+            assumptions.append(f"the input is a {call.container} of tensors, and they are the rows of its first")
         elif call.n == 1 and rows and 1 not in rows and _follow_another_input(call, rows, entries):
-            doubts.append("the first input has one row, but the predictions have as many as another input")
+            assumptions.append("the first input has one row, but the predictions have as many as another input")
         elif call.n and call.n > 1 and _lead_with_another_input(call, returned):
-            doubts.append("they are the rows of the first input, but the predictions have as many as another input")
-    return list(map(Assumption, dict.fromkeys(doubts)))
+            assumptions.append(
+                "they are the rows of the first input, but the predictions have as many as another input"
+            )
+    return list(map(Assumption, dict.fromkeys(assumptions)))
 
 
 def _lead_with_another_input(call: Call, returned: dict[Op, Call]) -> bool:
@@ -237,10 +251,16 @@ def _lead_with_another_input(call: Call, returned: dict[Op, Call]) -> bool:
 def _follow_another_input(call: Call, rows: set[int], entries: dict[Op, list[tuple[int, Entry]]]) -> bool:
     """With one sample any layout fits, so look whether the rows could be that sample's positions."""
     others = {
-        t.shape[call.batch_dim] for t in call.inputs if t.rank == Confidence.OTHER and len(t.shape) > call.batch_dim
+        t.shape[call.batch_dim]
+        for t in call.inputs
+        if t.confidence == Confidence.OTHER and len(t.shape) > call.batch_dim
     }
-    given = [trace.shape for trace in call.inputs if trace.rank < Confidence.OTHER]
-    read = [op.shape for op, noted in entries.items() if any(entry.trace.rank < Confidence.OTHER for _, entry in noted)]
+    given = [trace.shape for trace in call.inputs if trace.confidence < Confidence.OTHER]
+    read = [
+        op.shape
+        for op, noted in entries.items()
+        if any(entry.trace.confidence < Confidence.OTHER for _, entry in noted)
+    ]
 
     def spans(shapes: list[tuple[int, ...]], size: int) -> bool:
         return any(prod(shape[i:j]) == size for shape in shapes for j in range(len(shape) + 1) for i in range(j))

@@ -74,7 +74,7 @@ class _Cached:
         if is_same and self._holds(graph):
             return True
         with _lock:
-            fitter = self._fitter if is_alone and len(self._users) == 1 and not self.plan.doubts else None
+            fitter = self._fitter if is_alone and len(self._users) == 1 and not self.plan.assumptions else None
             if fitter:
                 old, self._sizes, self._fitter = self._sizes, [], None  # Until it fits, it serves nobody.
         if fitter:

@@ -31,7 +31,7 @@ def clipped_sum(
         stacked = torch.stack([part if part.device == device else part.to(device) for part in parts])
         return stacked if by_parameter else stacked.sum(0)
 
-    is_held = not run.graph.placement and not _would_undo_checkpoints(run)
+    is_held = not run.graph.placement.is_sharded and not _would_undo_checkpoints(run)
     first = run.need(GRADIENT if is_held else SweptGradient(), Norms)
     measured = cache(partial(squares_of, first))
     weights = cache(lambda: weigh(measured()))
@@ -45,7 +45,7 @@ def clipped_sum(
     if is_held:
         kept = run.need(GRADIENT, HeldGradients)
         return lambda index: kept(index).weighted_total(weights(), drops())
-    if run.graph.placement:  # Both are sweeps, which no hook can change.
+    if run.graph.placement.is_sharded:  # Both are sweeps, which no hook can change.
         return run.need(GRADIENT, WeightedTotal, weights_of, drops)
     norms, totals = run.need(GRADIENT, Norms), run.need(GRADIENT, WeightedTotal, weights_of, drops)
     run.may_refuse_late = True

@@ -140,7 +140,7 @@ def execute(
                 plan = make_plan(graph, allow_coupling)
                 if debug:
                     print(describe(graph, plan))
-                run = (ShardedRun if graph.placement else Run)(graph, plan, call, hook, allow_coupling)
+                run = (ShardedRun if graph.placement.is_sharded else Run)(graph, plan, call, hook, allow_coupling)
                 run.prepare(jobs)
             return run.finish(stores)
     finally:

@@ -113,7 +113,7 @@ class Extension:
         return Job(type(self).__name__, self.savefield, self._request, self._cheaper)
 
     def _request(self, run: Run) -> Reader:
-        if run.graph.placement and self._merges_ranks:
+        if run.graph.placement.is_sharded and self._merges_ranks:
             return over_ranks(self._merger(dict(zip(run.graph.names, run.parameters)), run.graph.placement.group), run)
         read = self._states(run, 1.0)
         if not self._overrides("finish") and not self._overrides("_plain"):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.placement import LOCAL, Placement
 from curvext._engine.base.ranks import Group
 from curvext._engine.run.run import Reader, Run
 
@@ -22,10 +22,10 @@ class Merger:
 
     Attributes:
         extension: What it is for, if that is an extension.
-        placement: That of a sharded model. It keeps the sums in the parameters' shapes, under `key`.
+        placement: For a sharded model, it keeps the sums in the parameters' shapes, under `key`.
     """
 
-    placement: ShardedPlacement | None = None
+    placement: Placement = LOCAL
     key: Hashable = None
 
     def __init__(self, extension: Any, parameters: Parameters, group: Group) -> None:
@@ -46,7 +46,7 @@ class Merger:
     def zeros(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
         parameter = self.parameters[name]
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        device = self.placement.device if self.placement else parameter.device
+        device = self.placement.device or parameter.device
         return torch.zeros(parameter.shape if shape is None else tuple(shape), dtype=dtype, device=device)
 
 

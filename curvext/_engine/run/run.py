@@ -67,9 +67,7 @@ class Run:
     ) -> None:
         self.graph, self.plan, self.call, self.hook, self.allow_coupling = graph, plan, call, hook, allow_coupling
         self.parameters, self.n = graph.parameters, plan.n
-        self.state = PassState(
-            self.n, lambda index: graph.names[index], graph.placement.device if graph.placement else None
-        )
+        self.state = PassState(self.n, lambda index: graph.names[index], graph.placement.device)
         self.results_are_joint = self.may_refuse_late = False
         self._scattered: list[Scattered] = []
         self._cleanup = ExitStack()
@@ -185,7 +183,7 @@ class Run:
 
     @property
     def _may_hold(self) -> bool:
-        return self.hook is None and not self.is_checkpointed and not self.graph.placement
+        return self.hook is None and not self.is_checkpointed and not self.graph.placement.is_sharded
 
     def _pass(self, source: Source, accumulators: dict[int, Accumulator], is_swept: bool) -> SourcePass:
         options = is_swept, self.hook is not None, self._may_hold, self._scattered, self._cleanup

@@ -22,7 +22,7 @@ class ShardedRun(Run):
 
     @property
     def placement(self) -> ShardedPlacement:
-        assert self.graph.placement is not None
+        assert isinstance(self.graph.placement, ShardedPlacement)
         return self.graph.placement
 
     def need(self, source: Source, kind: type[Reduction], *options: Any) -> Reader:

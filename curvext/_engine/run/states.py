@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from curvext._engine.base.arguments import chosen_samples
-from curvext._engine.base.placement import Scattered
+from curvext._engine.base.placement import Scattered, ShardedPlacement
 from curvext._engine.base.ranks import Group, gather, sum_over_ranks
 from curvext._engine.base.torch.tensors import tree_map, tree_map_only
 from curvext._engine.forms.reductions.custom import called
@@ -98,9 +98,13 @@ class States(Merger):
 
     def _sum(self, name: str) -> Tensor:
         states, parameter = self._states.pop(name), self.parameters[name]
-        (total,) = states or [self.placement.take(self.key, parameter) if self.placement else self.zeros(name)]
+        (total,) = states or [
+            self.placement.take(self.key, parameter)
+            if isinstance(self.placement, ShardedPlacement)
+            else self.zeros(name)
+        ]
         total = total.real.contiguous() if self.extension.degree == 2 and total.is_complex() else total
-        return total if self.placement else sum_over_ranks(total, self.group)
+        return total if self.placement.is_sharded else sum_over_ranks(total, self.group)
 
     def _merged(self, name: str) -> Any:
         states = self._states.pop(name)

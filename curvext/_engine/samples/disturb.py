@@ -15,10 +15,10 @@ from curvext._engine.samples.tape import InputLayout, Operand, Result
 
 def by_experiment(result: Result) -> InputLayout | None:
     """Where samples meet but the shape stays, they keep their places: mixing before the graph counts as data."""
-    owned = [(operand, operand.holding) for operand in result.operands if operand.holding]
+    owned = [(operand, operand.layout) for operand in result.operands if operand.layout]
     # Integers beside floats are indices or lengths, and it is the floats that move.
-    kind = min((operand.is_exact, holding.rank) for operand, holding in owned)
-    moving = {operand: holding.owners for operand, holding in owned if (operand.is_exact, holding.rank) == kind}
+    kind = min((operand.is_exact, layout.confidence) for operand, layout in owned)
+    moving = {operand: layout.owners for operand, layout in owned if (operand.is_exact, layout.confidence) == kind}
     fixed = {o: o.value for o in result.operands if o not in moving and o.value is not None}
     indices = {operand: value for operand, value in fixed.items() if operand.is_exact}
     key = *result.key(), *(value.cpu().numpy().tobytes() for value in indices.values())

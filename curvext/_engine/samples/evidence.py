@@ -30,7 +30,7 @@ class Evidence:
         anchored: The operations that have an anchor or depend on one.
         samples_below: The samples that an operation depends on through the input that defines them.
         unexplained: Operations where data enters, or may, in a layout that is not known.
-        doubts: What is assumed of the input itself.
+        assumptions: What is assumed of the input itself.
         leading: The places of the calls that count the samples.
         entries: For the place of each note that was read: its operation, and the gist of what it said.
     """
@@ -43,7 +43,7 @@ class Evidence:
     anchored: set[Op] = field(default_factory=set)
     samples_below: dict[Op, frozenset[int]] = field(default_factory=dict)
     unexplained: set[Op] = field(default_factory=set)
-    doubts: list[Assumption] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
     leading: list[int] = field(default_factory=list)
     entries: dict[int, tuple[Op, Hashable]] = field(default_factory=dict)
 

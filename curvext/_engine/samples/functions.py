@@ -18,34 +18,38 @@ _Candidate = tuple[Operand, Owners | None]
 
 
 def _best(candidates: Iterable[_Candidate]) -> InputLayout | None:
-    found = [(operand.holding.rank, owners) for operand, owners in candidates if owners and operand.holding]
-    rank = min((rank for rank, _ in found), default=None)
-    return None if rank is None else InputLayout(leading([owners for own, owners in found if own == rank]), rank)
+    found = [(operand.layout.confidence, owners) for operand, owners in candidates if owners and operand.layout]
+    confidence = min((confidence for confidence, _ in found), default=None)
+    return (
+        None
+        if confidence is None
+        else InputLayout(leading([owners for own, owners in found if own == confidence]), confidence)
+    )
 
 
 def _through(operand: Operand, sources: Iterable[int | None]) -> _Candidate:
-    return operand, operand.holding and moved(operand.holding.owners, tuple(sources))  # type: ignore[return-value]
+    return operand, operand.layout and moved(operand.layout.owners, tuple(sources))  # type: ignore[return-value]
 
 
 def pointwise(result: Result) -> InputLayout | None:
-    return _best((o, broadcast(o.holding.owners, len(result.shape))) for o in result.operands if o.holding)
+    return _best((o, broadcast(o.layout.owners, len(result.shape))) for o in result.operands if o.layout)
 
 
 def in_place(result: Result) -> InputLayout | None:
     """The first operand's samples stay where they are. If they also meet, that counts as data."""
     first = result.operands[0]
-    return first.holding if first.holding and first.shape == result.shape else by_experiment(result)
+    return first.layout if first.layout and first.shape == result.shape else by_experiment(result)
 
 
 def reshape(result: Result) -> InputLayout | None:
     first = result.operands[0]
     if np.prod(first.shape) != np.prod(result.shape):  # A view as another type.
         return by_experiment(result)
-    return _best([(first, first.holding and reshaped(first.holding.owners, first.shape, result.shape))])  # type: ignore[list-item]
+    return _best([(first, first.layout and reshaped(first.layout.owners, first.shape, result.shape))])  # type: ignore[list-item]
 
 
 def copied(result: Result) -> InputLayout | None:
-    return _best((o, broadcast(o.holding.owners, len(result.shape))) for o in result.operands[1:] if o.holding)
+    return _best((o, broadcast(o.layout.owners, len(result.shape))) for o in result.operands[1:] if o.layout)
 
 
 def _reduction(position: int, result: Result) -> InputLayout | None:
@@ -63,16 +67,16 @@ def _reduction(position: int, result: Result) -> InputLayout | None:
 def _sorted(position: int, result: Result) -> InputLayout | None:
     """Along a sample axis, values decide whose entry comes where. `position` is that of the axis."""
     first = result.operands[0]
-    if not first.holding or not first.shape:
+    if not first.layout or not first.shape:
         return None
     axis = result.argument(position, "dim", "axis", default=-1) % len(first.shape)
-    return None if axis in first.holding.owners.axes else first.holding
+    return None if axis in first.layout.owners.axes else first.layout
 
 
 def _unique(result: Result) -> InputLayout | None:
     """The distinct values are nobody's. The way back to them is laid out like the input."""
     first, is_inverse = result.operands[0], result.position == 1 and result.kwargs.get("return_inverse")
-    return first.holding if is_inverse and first.shape == result.shape else None
+    return first.layout if is_inverse and first.shape == result.shape else None
 
 
 def _leading_axes(passing: Callable[[Result], int], result: Result) -> InputLayout | None:
@@ -94,11 +98,11 @@ def _before_features(result: Result) -> int:
 def takes_samples_for_features(result: Result) -> bool:
     """Tell whether a layer reads the samples as its features, as it does when the input has no batch axis."""
     first = result.operands[0]
-    if name_of(result.func) not in _LAYERS + ["layer_norm", "rms_norm"] or not first.holding or first.holding.rank:
+    if name_of(result.func) not in _LAYERS + ["layer_norm", "rms_norm"] or not first.layout or first.layout.confidence:
         return False
     features = _before_features(result)
     others = tuple(axis for axis in range(len(first.shape)) if axis != features)
-    return moved(first.holding.owners, others) is None or (
+    return moved(first.layout.owners, others) is None or (
         isinstance(first.trace, Input) and first.trace.axis == features
     )
 
@@ -114,32 +118,36 @@ def _matmul(result: Result) -> InputLayout | None:
     rows = _through(left, batch_axes(a) + [a - 2] * (a > 1) + [None] * (b > 1))
     columns = _through(right, batch_axes(b) + [None] * (a > 1) + [b - 1] * (b > 1))
     # Samples along the inner axis may be permuted or pooled by the other operand's values.
-    contracted = [operand.holding.rank for operand, owners in (rows, columns) if operand.holding and not owners]
+    contracted = [operand.layout.confidence for operand, owners in (rows, columns) if operand.layout and not owners]
     best = _best([rows, columns])
-    return best if best and all(best.rank <= rank for rank in contracted) else by_experiment(result) or best
+    return (
+        best
+        if best and all(best.confidence <= confidence for confidence in contracted)
+        else by_experiment(result) or best
+    )
 
 
 def _recurrent(result: Result) -> InputLayout | None:
     first = result.operands[0]
     if result.position == 0:
         return _best([_through(first, [*range(len(first.shape) - 1), None])])
-    if not first.holding or len(first.shape) == 3:
+    if not first.layout or len(first.shape) == 3:
         return _best([_through(first, (None, 0 if result.argument(8, "batch_first") else 1, None))])
     # A packed batch begins with one row of each sequence.
-    rows = np.broadcast_to(first.holding.owners.ids.max(1), first.shape[:1])[: result.shape[1]]
-    return InputLayout(Owners(rows[None, :, None]), first.holding.rank)
+    rows = np.broadcast_to(first.layout.owners.ids.max(1), first.shape[:1])[: result.shape[1]]
+    return InputLayout(Owners(rows[None, :, None]), first.layout.confidence)
 
 
 def _bags(result: Result) -> InputLayout | None:
     ids, offsets = result.operands[0], result.argument(2, "offsets")
-    if offsets is None or not ids.holding:
+    if offsets is None or not ids.layout:
         return _best([_through(ids, (0, None))]) if len(ids.shape) == 2 else None
     starts = offsets.value.cpu().numpy()
     bag = np.searchsorted(starts, np.arange(ids.shape[0]), side="right") - 1
     owners = np.full(len(starts), NOBODY)
-    owners[bag] = members = np.broadcast_to(ids.holding.owners.ids, ids.shape)
+    owners[bag] = members = np.broadcast_to(ids.layout.owners.ids, ids.shape)
     return (
-        InputLayout(Owners(owners[: result.shape[0], None]), ids.holding.rank)
+        InputLayout(Owners(owners[: result.shape[0], None]), ids.layout.confidence)
         if (owners[bag] == members).all()
         else None
     )

@@ -33,7 +33,7 @@ class Layout:
     """The owners of each tensor, and which operations are owned and which shared.
 
     Attributes:
-        doubts: What had to be assumed.
+        assumptions: What had to be assumed.
         checks: What was read off this pass's values.
         by_values: Whether only the values of masks keep the samples apart.
         is_followed: Whether it is simply what the input leads to, so that it can be found again for other sizes.
@@ -42,7 +42,7 @@ class Layout:
     owners: dict[Edge, Owners] = field(default_factory=dict)
     owned: set[Op] = field(default_factory=set)  # With coupling allowed, some of these have no owners.
     shared: set[Op] = field(default_factory=set)
-    doubts: list[Assumption] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
     checks: list[Guard] = field(default_factory=list)
     by_values: bool = False
     is_followed: bool = False
@@ -88,7 +88,7 @@ class Search:
         self._coupling = self._by_entries = False
 
     def find(self, predictions: Sequence[Edge], coupling: bool) -> Layout:
-        """Return a proven layout, or else the first that fits, with its doubts. `coupling` lets samples mix."""
+        """Return a proven layout, or else the first that fits, with its assumptions. `coupling` lets samples mix."""
         customary = next(self._regular(predictions), None)
         attempts = [self._attempt(customary)] if customary else []
         if customary and isinstance(attempts[0], Mixing) and any(op.kind == kinds.SELECT for op in self.ops):
@@ -97,7 +97,7 @@ class Search:
         proven = attempts[0] if attempts and isinstance(attempts[0], Layout) and _is_proven(attempts[0]) else None
         if proven and self._is_regular(proven, predictions):
             return proven
-        anchors = {edge: holding.owners for edge, holding in self.evidence.anchors.items()}
+        anchors = {edge: anchor.owners for edge, anchor in self.evidence.anchors.items()}
         self._followed = follow(
             self._forward, self.ops, anchors, self.evidence.plausible, self.evidence.n, unsettled=self._unsettled
         )
@@ -145,7 +145,7 @@ class Search:
 
     def _modes(self, coupling: bool) -> list[tuple[bool, bool]]:
         """Samples that share a row may be kept apart by a mask alone, which only its values show."""
-        share_rows = any(len(holding.owners.axes) > 1 for holding in self.evidence.anchors.values())
+        share_rows = any(len(anchor.owners.axes) > 1 for anchor in self.evidence.anchors.values())
         by_values = not coupling and (share_rows or self.evidence.is_stated)
         return [(False, False), *[(True, False)] * by_values, *[(False, True)] * coupling]
 
@@ -185,17 +185,19 @@ class Search:
             # Where no gradient need flow, or samples may mix, the forward direction is the evidence.
             forward = {e: o for e, o in self._followed.items() if (self._coupling and e in guess) or not e.op.reach}
             anchors = {edge: InputLayout(owners, Confidence.DEFINING) for edge, owners in forward.items()} | anchors
-            doubts = assumptions_of(
+            assumptions = assumptions_of(
                 self.ops, layout.owners, layout.shared, guess, anchors, self.evidence, self._coupling
             )
         except Mixing as mixing:
             return mixing
-        if isinstance(doubts, Op):
-            return Mixing(doubts)
+        if isinstance(assumptions, Op):
+            return Mixing(assumptions)
         if any(self._is_guessed(edge, owners) for edge, owners in guess.items()):
-            doubts.append(Assumption("some rows of the predictions depend on no sample, so their owners are a guess"))
-        layout.doubts, layout.checks, layout.by_values = doubts, guards.checks, self.by_values
-        layout.is_followed = not (doubts or self._coupling or self._by_entries)
+            assumptions.append(
+                Assumption("some rows of the predictions depend on no sample, so their owners are a guess")
+            )
+        layout.assumptions, layout.checks, layout.by_values = assumptions, guards.checks, self.by_values
+        layout.is_followed = not (assumptions or self._coupling or self._by_entries)
         if forward or self._coupling:
             layout.checks += self._forward.checks
         return layout
@@ -314,4 +316,4 @@ def steps_through_samples(op: Op, outputs: list[Owners | None]) -> bool:
 
 
 def _is_proven(attempt: Layout | Mixing) -> bool:
-    return isinstance(attempt, Layout) and not any(doubt.is_about_order for doubt in attempt.doubts)
+    return isinstance(attempt, Layout) and not any(assumption.is_about_order for assumption in attempt.assumptions)

@@ -28,16 +28,16 @@ def assumptions_of(
     if evidence.n == 1:
         return []
     proofs: dict[Op, Confidence] = {}  # `OTHER` stands for data in an unknown layout. Constants have no entry.
-    contradicted, doubts = None, []
+    contradicted, assumptions = None, []
     for op in reversed(ops):
         proof = _inherited(op, proofs, owners, evidence) if op not in shared else None
         for edge in op.outputs:
             if (anchor := anchors.get(edge)) is None:
                 continue
             if op in shared:
-                doubts.append(_shared_input(op, anchor))
+                assumptions.append(_shared_input(op, anchor))
             elif edge in owners and not merged([owners[edge], anchor.owners]):
-                if anchor.rank == Confidence.DEFINING:
+                if anchor.confidence == Confidence.DEFINING:
                     return op
                 contradicted = op
             elif edge in owners and anchor.owners.present & owners[edge].present:
@@ -45,35 +45,41 @@ def assumptions_of(
                 is_void = (coupling and edge not in predictions) or (
                     proof == Confidence.OTHER and op not in evidence.unexplained and anchor.owners.ids.min() == NOBODY
                 )
-                proof = Confidence.OTHER if is_void else anchor.rank if proof is None else min(proof, anchor.rank)
+                proof = (
+                    Confidence.OTHER
+                    if is_void
+                    else anchor.confidence
+                    if proof is None
+                    else min(proof, anchor.confidence)
+                )
         if proof is not None and any(edge in owners for edge in op.outputs):
             proofs[op] = proof
-    ranks = [proofs.get(edge.op) for edge in predictions if prod(edge.shape)]
-    if contradicted and set(ranks) - {None} != {Confidence.DEFINING}:
+    confidences = [proofs.get(edge.op) for edge in predictions if prod(edge.shape)]
+    if contradicted and set(confidences) - {None} != {Confidence.DEFINING}:
         return contradicted
-    if Confidence.OTHER in ranks or set(ranks) == {None}:
-        doubts.append(Assumption(_UNFOLLOWED, is_about_order=True))
-    return doubts
+    if Confidence.OTHER in confidences or set(confidences) == {None}:
+        assumptions.append(Assumption(_UNFOLLOWED, is_about_order=True))
+    return assumptions
 
 
 def _inherited(
     op: Op, proofs: Mapping[Op, Confidence], owners: Mapping[Edge, Owners], evidence: Evidence
 ) -> Confidence | None:
     """One proven input proves an operation, unless an unproven one supplies rows of its own."""
-    ranks = [proofs[source] for source in op.sources if source in proofs]
-    if not ranks:
+    confidences = [proofs[source] for source in op.sources if source in proofs]
+    if not confidences:
         return Confidence.OTHER if op in evidence.unexplained else None
-    if Confidence.OTHER in ranks and (layout := owners.get(op.outputs[0])):
+    if Confidence.OTHER in confidences and (layout := owners.get(op.outputs[0])):
         if op.kind in kinds.JOINS and op.axes("dim", len(op.shape))[0] in layout.axes:
             return Confidence.OTHER
         scatters = op.kind in kinds.SELECTS or op.kind == kinds.IN_PLACE_ON_VIEW
         if scatters and not layout.present <= evidence.samples_below.get(op, layout.present):
             return Confidence.OTHER
-    return min(ranks)
+    return min(confidences)
 
 
 def _shared_input(op: Op, anchor: InputLayout) -> Assumption:
-    if anchor.rank == Confidence.DEFINING:
+    if anchor.confidence == Confidence.DEFINING:
         return Assumption(
             "{where} reads one sample and all samples share its result, which was taken for common data", op
         )

@@ -16,7 +16,7 @@ Strides = tuple[Shape, Shape, int]  # Size, stride and offset of a tensor in its
 
 
 def _ids(operand: Operand, shape: Shape | None = None) -> Tensor:
-    ids = operand.holding.owners.ids if operand.holding else NOBODY
+    ids = operand.layout.owners.ids if operand.layout else NOBODY
     return torch.tensor(ids, dtype=torch.int32, device="cpu").expand(operand.shape if shape is None else shape)
 
 
@@ -32,10 +32,10 @@ def _on_host(operands: Sequence[Operand]) -> dict[Operand, Tensor]:
 
 def _replayed(result: Result, data: Sequence[Operand], touched: Collection[int] | None = None) -> InputLayout | None:
     """Replay on the owners of `data`. An axis that is not `touched`, and along which none differ, shrinks to one."""
-    holdings = [operand.holding for operand in data if operand.holding]
-    if not holdings:
+    layouts = [operand.layout for operand in data if operand.layout]
+    if not layouts:
         return None
-    needed = None if touched is None else {*touched, *(axis for each in holdings for axis in each.owners.axes)}
+    needed = None if touched is None else {*touched, *(axis for each in layouts for axis in each.owners.axes)}
     values = _on_host([operand for operand in result.operands if operand not in data])
 
     def stand_in(operand: Operand) -> Tensor:
@@ -48,10 +48,10 @@ def _replayed(result: Result, data: Sequence[Operand], touched: Collection[int] 
     def replay() -> Owners:
         with torch.device("cpu"):
             owners = Owners(result.replay(stand_in).numpy())
-        return tidy(owners, len(frozenset().union(*(each.owners.present for each in holdings))))
+        return tidy(owners, len(frozenset().union(*(each.owners.present for each in layouts))))
 
     owners = get_or_compute(result.key(), replay) if len(data) == len(result.operands) else replay()
-    return InputLayout(owners, min(each.rank for each in holdings))
+    return InputLayout(owners, min(each.confidence for each in layouts))
 
 
 def _moved(result: Result) -> InputLayout | None:
@@ -64,10 +64,10 @@ def _joined(result: Result) -> InputLayout | None:
 
 def _with_hosts(found: InputLayout | None, hosts: Sequence[Operand]) -> InputLayout | None:
     """Where rows of other samples are put into a batch that is in order, as in CutMix, they count as its data."""
-    holdings = [operand.holding for operand in hosts if operand.holding]
-    if not found or len(found.owners.axes) < 2 or any(len(each.owners.axes) != 1 for each in holdings):
+    layouts = [operand.layout for operand in hosts if operand.layout]
+    if not found or len(found.owners.axes) < 2 or any(len(each.owners.axes) != 1 for each in layouts):
         return found
-    whole = (each for each in holdings if each.owners.present >= found.owners.present and is_in_order(each.owners))
+    whole = (each for each in layouts if each.owners.present >= found.owners.present and is_in_order(each.owners))
     return next(whole, found)
 
 
@@ -100,7 +100,7 @@ def _span(item: object) -> int:
 
 def _indexed(result: Result) -> InputLayout | None:
     source, items = result.operands[0], _items(result)
-    if not source.holding:
+    if not source.layout:
         return _looked_up(result, items)
     by_leading_axes = all(item is not ... and not isinstance(item, list) for item in items)
     return _replayed(result, [source], range(sum(map(_span, items))) if by_leading_axes else None)
@@ -108,8 +108,8 @@ def _indexed(result: Result) -> InputLayout | None:
 
 def _looked_up(result: Result, items: tuple) -> InputLayout | None:
     """A table's rows belong to whoever asked for them."""
-    index = min((o for o in result.operands[1:] if o.holding), key=lambda o: o.holding.rank)  # type: ignore[union-attr]
-    if index.holding is None or not any(item is index for item in items):
+    index = min((o for o in result.operands[1:] if o.layout), key=lambda o: o.layout.confidence)  # type: ignore[union-attr]
+    if index.layout is None or not any(item is index for item in items):
         return None
     ids = _ids(index) if index.dtype != torch.bool else _ids(index)[index.value.cpu()]  # type: ignore[union-attr]
     # The same lookup in a table that has one row for each entry of this index, and one entry along every other axis.
@@ -125,37 +125,37 @@ def _looked_up(result: Result, items: tuple) -> InputLayout | None:
     axis = ndim - 1 - after if any(item is ... for item in lookup[:place]) else before
     with torch.device("cpu"):
         found = ids.reshape([-1 if i == axis else 1 for i in range(ndim)])[tuple(lookup)]
-    return InputLayout(Owners(found.numpy()), index.holding.rank) if found.ndim == len(result.shape) else None
+    return InputLayout(Owners(found.numpy()), index.layout.confidence) if found.ndim == len(result.shape) else None
 
 
 def _selected(result: Result) -> InputLayout | None:
     source, index, ndim = result.operands[0], result.operands[1], len(result.shape)
     axis = result.argument(1, "dim") % max(ndim, 1)
-    if source.holding:
-        return source.holding if axis not in source.holding.owners.axes else _replayed(result, [source], [axis])
+    if source.layout:
+        return source.layout if axis not in source.layout.owners.axes else _replayed(result, [source], [axis])
     shape = [-1 if i == axis else 1 for i in range(ndim)]
-    return index.holding and InputLayout(Owners(index.holding.owners.ids.reshape(shape)), index.holding.rank)  # type: ignore[return-value]
+    return index.layout and InputLayout(Owners(index.layout.owners.ids.reshape(shape)), index.layout.confidence)  # type: ignore[return-value]
 
 
 def _gathered(result: Result) -> InputLayout | None:
     source, index = result.operands[:2]
-    if not source.holding:
-        return index.holding
-    axes, axis = source.holding.owners.axes, result.argument(1, "dim") % max(len(result.shape), 1)
+    if not source.layout:
+        return index.layout
+    axes, axis = source.layout.owners.axes, result.argument(1, "dim") % max(len(result.shape), 1)
     stays = axis not in axes and all(source.shape[i] == result.shape[i] for i in axes)
-    return source.holding if stays else _moved(result)
+    return source.layout if stays else _moved(result)
 
 
 def _assigned(result: Result) -> InputLayout | None:
     target, value = result.args[0], result.args[2]
-    if not isinstance(value, Operand) or not (value.holding or value.in_graph):
-        return target.holding or (by_experiment(result) if not isinstance(value, Operand) else None)
+    if not isinstance(value, Operand) or not (value.layout or value.in_graph):
+        return target.layout or (by_experiment(result) if not isinstance(value, Operand) else None)
     return _with_hosts(_replayed(result, [target, value]), [target])
 
 
 def _expanded(result: Result) -> InputLayout | None:
-    holding = result.operands[0].holding
-    return holding and InputLayout(broadcast(holding.owners, len(result.shape)), holding.rank)  # type: ignore[return-value]
+    layout = result.operands[0].layout
+    return layout and InputLayout(broadcast(layout.owners, len(result.shape)), layout.confidence)  # type: ignore[return-value]
 
 
 def overwritten(result: Result) -> InputLayout | None:
@@ -169,10 +169,10 @@ def overwritten(result: Result) -> InputLayout | None:
         views = [memory.as_strided(size, stride, offset - start) for size, stride, offset in places]
         for view, operand in zip(views, (viewer, written)):
             view.numpy()[...] = _ids(operand).numpy()  # Torch refuses to write where elements overlap.
-        return tidy(Owners(views[0].numpy()), len(viewer.holding.owners.present) if viewer.holding else 2**31)
+        return tidy(Owners(views[0].numpy()), len(viewer.layout.owners.present) if viewer.layout else 2**31)
 
-    ranks = (operand.holding.rank for operand in result.operands if operand.holding)
-    return InputLayout(get_or_compute(result.key(), replay), min(ranks))
+    confidences = (operand.layout.confidence for operand in result.operands if operand.layout)
+    return InputLayout(get_or_compute(result.key(), replay), min(confidences))
 
 
 RULES: dict[str, Callable[[Result], InputLayout | None]] = {

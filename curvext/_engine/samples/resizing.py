@@ -54,7 +54,7 @@ class Template:
             steps.setdefault(key, _LikeOps([], *ends)).ops.append(op)
         self._steps, self._predictions = list(steps.values()), predictions
         self._search = search
-        anchors = {edge.op for edge, each in search.evidence.anchors.items() if each.rank == Confidence.DEFINING}
+        anchors = {edge.op for edge, each in search.evidence.anchors.items() if each.confidence == Confidence.DEFINING}
 
         def is_aligned(op: Op, slot: int) -> bool:
             owners = layout.owners.get(op.input(slot))

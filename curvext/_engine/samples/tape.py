@@ -29,20 +29,20 @@ class InputLayout(NamedTuple):
     """The layout that a tensor has from an input."""
 
     owners: Owners
-    rank: Confidence
+    confidence: Confidence
 
 
 class Trace:
     """Stands for a tensor that was computed from an input. By itself, it is one whose layout is lost.
 
     Attributes:
-        rank: The best among the inputs that it comes from.
+        confidence: The best among the inputs that it comes from.
         is_detached: Whether it comes from a graph, which it keeps alive.
     """
 
     parents: Sequence["Trace"] = ()
-    rank, is_detached = Confidence.OTHER, False
-    holding: InputLayout | None = None
+    confidence, is_detached = Confidence.OTHER, False
+    layout: InputLayout | None = None
     is_read = False
 
     def derive(self, layout_in_graph: Callable[[GradientEdge], Owners | None]) -> InputLayout | None:
@@ -55,8 +55,8 @@ class Trace:
             if unread := [parent for parent in stack[-1].parents if not parent.is_read]:
                 stack += unread
             elif not (trace := stack.pop()).is_read:
-                trace.holding, trace.is_read = trace.derive(layout_in_graph), True
-        return self.holding
+                trace.layout, trace.is_read = trace.derive(layout_in_graph), True
+        return self.layout
 
 
 class Input(Trace):
@@ -66,27 +66,29 @@ class Input(Trace):
         self.shape = shape
         self.holds(Confidence.OTHER)
 
-    def holds(self, rank: Confidence, layout: Callable[[], Owners] | None = None, axis: int | None = None) -> None:
+    def holds(
+        self, confidence: Confidence, layout: Callable[[], Owners] | None = None, axis: int | None = None
+    ) -> None:
         """`axis` is that of the samples, which the layout of a single sample does not show."""
-        self.rank, self._layout, self.axis = rank, layout, axis
+        self.confidence, self._layout, self.axis = confidence, layout, axis
 
-    def demote(self, rank: Confidence) -> None:
-        self.holds(rank, *((self._layout, self.axis) if rank < Confidence.OTHER else ()))
+    def demote(self, confidence: Confidence) -> None:
+        self.holds(confidence, *((self._layout, self.axis) if confidence < Confidence.OTHER else ()))
 
     def derive(self, layout_in_graph: Callable) -> InputLayout | None:
-        return self._layout and InputLayout(self._layout(), self.rank)  # type: ignore[return-value]
+        return self._layout and InputLayout(self._layout(), self.confidence)  # type: ignore[return-value]
 
 
 class Detached(Trace):
     """A tensor that left the graph: by `detach`, by a comparison, or under `no_grad`."""
 
-    rank, is_detached = Confidence.DEFINING, True
+    confidence, is_detached = Confidence.DEFINING, True
 
     def __init__(self, edge: GradientEdge) -> None:
         self._edge = edge
 
     def derive(self, layout_in_graph: Callable[[GradientEdge], Owners | None]) -> InputLayout | None:
-        return (owners := layout_in_graph(self._edge)) and InputLayout(owners, self.rank)  # type: ignore[return-value]
+        return (owners := layout_in_graph(self._edge)) and InputLayout(owners, self.confidence)  # type: ignore[return-value]
 
 
 class Operand:
@@ -102,8 +104,8 @@ class Operand:
         return f"{self.dtype}{self.shape}"
 
     @property
-    def holding(self) -> InputLayout | None:
-        return self.trace.holding if self.trace else None
+    def layout(self) -> InputLayout | None:
+        return self.trace.layout if self.trace else None
 
     @property
     def is_exact(self) -> bool:
@@ -126,15 +128,15 @@ class Result(Trace):
         self.rule, self.func, (self.args, self.kwargs) = rule, func, arguments
         self.operands, self.shape, self.position = operands, shape, position
         self.parents = [operand.trace for operand in operands if operand.trace]
-        self.rank = min(parent.rank for parent in self.parents)
+        self.confidence = min(parent.confidence for parent in self.parents)
         self.is_detached = any(parent.is_detached for parent in self.parents)
 
     def derive(self, layout_in_graph: Callable) -> InputLayout | None:
-        if 0 in self.shape or not any(parent.holding for parent in self.parents):
+        if 0 in self.shape or not any(parent.layout for parent in self.parents):
             return None
         with torch.no_grad():
-            holding = self.rule(self)
-        return holding if holding and holding.owners.present else None
+            layout = self.rule(self)
+        return layout if layout and layout.owners.present else None
 
     def argument(self, position: int, *names: str, default: Any = None) -> Any:
         given = (self.kwargs[name] for name in names if name in self.kwargs)
@@ -148,8 +150,8 @@ class Result(Trace):
 
     def key(self) -> tuple:
         """Return all that a replay depends on, apart from the operands' values."""
-        holdings = tuple(operand.holding for operand in self.operands)
-        return self.func, repr((self.args, self.kwargs)), holdings, self.position
+        layouts = tuple(operand.layout for operand in self.operands)
+        return self.func, repr((self.args, self.kwargs)), layouts, self.position
 
 
 def substituted(value: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = Operand) -> Any:

@@ -1,7 +1,7 @@
 """A pass over all batches on all ranks."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from curvext._engine.base.errors import UnsupportedError, warn
-from curvext._engine.base.placement import ShardedPlacement
+from curvext._engine.base.placement import LOCAL, placement_of
 from curvext._engine.base.ranks import Group, gather, replica
 from curvext._engine.base.torch.modules import BatchNorm
 from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
@@ -73,13 +73,13 @@ class Data:
         takes_shards: bool = False,
         weighs_alone: bool = False,
     ) -> None:
-        self.placement = ShardedPlacement.of([model]) if takes_shards else None
-        self.model, self._weighs_alone = model if self.placement else replica(model), weighs_alone
-        group = self.placement.group if self.placement and group is None else group
+        self.placement = placement_of([model]) if takes_shards else LOCAL
+        self.model, self._weighs_alone = model if self.placement.is_sharded else replica(model), weighs_alone
+        group = self.placement.group if group is None else group
         if (param := next(self.model.parameters(), None)) is None:
             raise ValueError("The model has no parameters.")
         self._loss_fn, self._batches, self._progress, self.group = loss_fn, batches, progress, group
-        self.device = self.placement.device if self.placement else param.device
+        self.device = self.placement.device or param.device
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
@@ -98,7 +98,7 @@ class Data:
         """
         shard = _Shard()
         try:
-            with self.placement.together() if self.placement else nullcontext():
+            with self.placement.together():
                 self._run_shard(compute, collect, description, uncounted, shard)
         except (UnsupportedError, ValueError, TypeError) as error:
             if self.group is None:

@@ -5,7 +5,7 @@ from curvext._engine.run.stages import Finished, SourcePass, Stages
 
 def defer_for_hook(stages: Stages, this: SourcePass) -> Stages:
     """The first form of each parameter waits until its result is read, or until a second comes."""
-    if not this.has_hook or this.source.has_one_column or this.graph.placement:
+    if not this.has_hook or this.source.has_one_column or this.graph.placement.is_sharded:
         return stages
     seen: set[int] = set()
 

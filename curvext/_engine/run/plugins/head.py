@@ -20,7 +20,7 @@ from curvext._engine.run.stages import SourcePass, Stages
 def closed_form_head(stages: Stages, this: SourcePass) -> Stages:
     """It applies if nothing else is trainable. Otherwise the columns are sent in any case."""
     plan = this.plan
-    if this.source != ExactRoot() or len(plan.uses) != 1 or this.graph.placement:
+    if this.source != ExactRoot() or len(plan.uses) != 1 or this.graph.placement.is_sharded:
         return stages
     (layer,), roots = plan.uses, this.objective().roots
     if len(roots) != 1 or not isinstance(root := roots[0], SoftmaxRoot) or not _makes_logits(layer, root, plan):

@@ -60,8 +60,8 @@ def _length(holder: Holder, batch_dim: int) -> int | None:
 
 
 def _packed_layout(sizes: Tensor, order: Tensor | None, ndim: int) -> Owners:
-    ranks = np.concatenate([np.arange(size) for size in sizes.tolist()])
-    return Owners((ranks if order is None else order.cpu().numpy()[ranks]).reshape(-1, *[1] * (ndim - 1)))
+    confidences = np.concatenate([np.arange(size) for size in sizes.tolist()])
+    return Owners((confidences if order is None else order.cpu().numpy()[confidences]).reshape(-1, *[1] * (ndim - 1)))
 
 
 def _input_for(tracker: Tracker, tensor: Tensor) -> Input:
@@ -71,15 +71,15 @@ def _input_for(tracker: Tracker, tensor: Tensor) -> Input:
     return trace
 
 
-def _seed(tracker: Tracker, holder: Holder, rank: Confidence, batch_dim: int) -> None:
+def _seed(tracker: Tracker, holder: Holder, confidence: Confidence, batch_dim: int) -> None:
     tensor, n = _data_of(holder), tracker.call.n
     trace = _input_for(tracker, tensor)
     if not n or not tracker.call.counts_rows or _length(holder, batch_dim) != n:
         return
     if isinstance(holder, PackedSequence):
-        trace.holds(rank, partial(_packed_layout, holder.batch_sizes, holder.sorted_indices, tensor.ndim))
+        trace.holds(confidence, partial(_packed_layout, holder.batch_sizes, holder.sorted_indices, tensor.ndim))
     else:
-        trace.holds(rank, partial(along, tensor.ndim, batch_dim % tensor.ndim, n), batch_dim % tensor.ndim)
+        trace.holds(confidence, partial(along, tensor.ndim, batch_dim % tensor.ndim, n), batch_dim % tensor.ndim)
 
 
 def _in_order(module: nn.Module, args: tuple, kwargs: dict, batch_dim: int) -> list[Holder]:

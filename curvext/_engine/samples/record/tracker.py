@@ -132,7 +132,7 @@ class Tracker:
                 and reader not in rearranging.ALL
                 and not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
             ):
-                may_permute = trace and trace.rank > Confidence.DEFINING and shape == (self.call.n,) * 2
+                may_permute = trace and trace.confidence > Confidence.DEFINING and shape == (self.call.n,) * 2
                 value = tensor if not trace or may_permute else None
             operands.append(Operand(tensor, shape, trace, value))
             return operands[-1]
