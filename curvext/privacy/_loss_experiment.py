@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from curvext._engine import ModelGraph, UnsupportedError, noise, sequence_number, substituted
-from curvext.privacy._loss_tape import Given, Made, Origin, history
+from curvext.privacy._loss_tape import Given, Made, Provenance, history
 from curvext.privacy._randomness import drawing_from, generator_states
 
 Outputs = dict[Given, Tensor]
@@ -25,7 +25,7 @@ class LossExperiments:
     def __init__(self) -> None:
         self.tried: set[tuple] = set()
 
-    def require_apart(self, losses: Origin, graph: ModelGraph) -> None:
+    def require_apart(self, losses: Provenance, graph: ModelGraph) -> None:
         for origins, axis in _stages(losses):
             form = {(o.func, *(getattr(p, "func", None) for p in o.parents)) for o in origins if isinstance(o, Made)}
             if origins[-1].has_left and not form <= self.tried:
@@ -40,7 +40,7 @@ class LossExperiments:
                 self.tried |= form
 
 
-def _stages(losses: Origin) -> Iterator[tuple[list[Origin], int]]:
+def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
     """Yield the code that ends in the losses, and the code between parts of the model that were called in turn."""
     ends, seen = [(losses, 0)], {losses}
     while ends:
@@ -55,7 +55,7 @@ def _stages(losses: Origin) -> Iterator[tuple[list[Origin], int]]:
 class _LossExperiment:
     """The last origin has the samples along `axis`. The `shared` nodes made outputs that belong to no sample."""
 
-    def __init__(self, origins: list[Origin], axis: int, shared: Collection[int]) -> None:
+    def __init__(self, origins: list[Provenance], axis: int, shared: Collection[int]) -> None:
         self._origins, self._axis, self._shared = origins, axis, shared
         self._given = [origin for origin in origins if isinstance(origin, Given)]
 
@@ -92,15 +92,15 @@ class _LossExperiment:
             return {}, b""
 
     def _replay(self, outputs: Outputs) -> Tensor:
-        values: dict[Origin, Tensor] = {given: output.clone() for given, output in outputs.items()}
+        values: dict[Provenance, Tensor] = {given: output.clone() for given, output in outputs.items()}
 
-        def value_of(item: Origin | Tensor | torch.Generator) -> Tensor | None:
+        def value_of(item: Provenance | Tensor | torch.Generator) -> Tensor | None:
             if isinstance(item, torch.Generator):  # The user's must not advance.
                 return None
-            return values[item] if isinstance(item, Origin) else item.to(_at_least_single(item.dtype))
+            return values[item] if isinstance(item, Provenance) else item.to(_at_least_single(item.dtype))
 
         for made in (origin for origin in self._origins if isinstance(origin, Made)):
-            args, kwargs = substituted(made.arguments, value_of, (Origin, Tensor, torch.Generator))
+            args, kwargs = substituted(made.arguments, value_of, (Provenance, Tensor, torch.Generator))
             with torch.set_grad_enabled(made.has_graph):
                 args = (args[0].clone(), *args[1:]) if made.is_written else args
                 returned = made.func(*args, **{name: value for name, value in kwargs.items() if name != "out"})

@@ -24,7 +24,7 @@ _numbers, _passes = count(), count()
 
 
 @dataclass(eq=False)
-class Origin:
+class Provenance:
     """How a tensor came about.
 
     Attributes:
@@ -34,12 +34,12 @@ class Origin:
 
     first_pass: int
     has_left: bool
-    parents: list["Origin"]
+    parents: list["Provenance"]
     number: int = field(default_factory=_numbers.__next__, kw_only=True)
 
 
 @dataclass(eq=False)
-class Given(Origin):
+class Given(Provenance):
     """An output of the model, or of an autograd function, whose code cannot be run again.
 
     Attributes:
@@ -51,12 +51,12 @@ class Given(Origin):
     dtype: torch.dtype
     device: torch.device
     node: int | None = None
-    fed: tuple[Origin, int] | None = None
+    fed: tuple[Provenance, int] | None = None
 
 
 @dataclass(eq=False)
-class Made(Origin):
-    """A result of a call. Its arguments hold an `Origin` in place of each taped tensor."""
+class Made(Provenance):
+    """A result of a call. Its arguments hold an `Provenance` in place of each taped tensor."""
 
     func: Callable
     arguments: tuple[tuple, dict]
@@ -65,7 +65,7 @@ class Made(Origin):
     is_written: bool
 
 
-_origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+_origins: dict[int, tuple[weakref.ref[Tensor], Provenance]] = {}
 
 
 class TapedTensor(Tensor):
@@ -103,7 +103,7 @@ def _run(func: Callable, args: tuple, kwargs: dict, taped: list[Tensor]) -> Any:
         return func(*args, **kwargs)
     target = args[0] if args and isinstance(args[0], Tensor) and not args[0].is_inference() else None
     version = None if target is None else version_of(target)
-    stand_ins: dict[int, Origin | Tensor] = {**parents}
+    stand_ins: dict[int, Provenance | Tensor] = {**parents}
     if target is not None and id(target) not in parents and _WRITES.fullmatch(getattr(func, "__name__", "")):
         stand_ins[id(target)] = target.detach().clone()
     returned = func(*args, **kwargs)
@@ -132,11 +132,13 @@ def _can_be_taped(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, TapedTensor) and value.layout == torch.strided and not value.is_nested
 
 
-def _given(tensor: Tensor, first_pass: int, node: int | None = None, fed: tuple[Origin, int] | None = None) -> Given:
+def _given(
+    tensor: Tensor, first_pass: int, node: int | None = None, fed: tuple[Provenance, int] | None = None
+) -> Given:
     return Given(first_pass, False, [], tensor.shape, tensor.dtype, tensor.device, node, fed)
 
 
-def _tape(tensor: Tensor, origin: Origin | None) -> None:
+def _tape(tensor: Tensor, origin: Provenance | None) -> None:
     key = id(tensor)
     if origin is None:
         _origins.pop(key, None)
@@ -145,11 +147,11 @@ def _tape(tensor: Tensor, origin: Origin | None) -> None:
     tensor.__class__ = Tensor if origin is None else TapedTensor
 
 
-def origin_of(tensor: Tensor) -> Origin | None:
+def origin_of(tensor: Tensor) -> Provenance | None:
     return found[1] if (found := _origins.get(id(tensor))) else None
 
 
-def begin_tape(outputs: Collection[tuple[Tensor, int]], fed: tuple[Origin, int] | None) -> None:
+def begin_tape(outputs: Collection[tuple[Tensor, int]], fed: tuple[Provenance, int] | None) -> None:
     """Tape from these outputs on. Each comes with the sequence number of its node."""
     number = next(_passes)
     if number % _MOST_PASSES == 0:
@@ -159,14 +161,14 @@ def begin_tape(outputs: Collection[tuple[Tensor, int]], fed: tuple[Origin, int] 
             _tape(tensor, _given(tensor, number, node, fed))
 
 
-def take_origin(tensor: Tensor) -> Origin | None:
+def take_origin(tensor: Tensor) -> Provenance | None:
     """Make one tensor plain again."""
     if origin := origin_of(tensor):
         _tape(tensor, None)
     return origin
 
 
-def end_tape(last: Origin) -> None:
+def end_tape(last: Provenance) -> None:
     """Make all tensors plain again that come from the same forward passes."""
     passes = {origin.first_pass for origin in history(last)}
     _let_go(passes.__contains__)
@@ -178,7 +180,7 @@ def _let_go(is_over: Callable[[int], bool]) -> None:
             _tape(tensor, None)
 
 
-def history(last: Origin) -> list[Origin]:
+def history(last: Provenance) -> list[Provenance]:
     """Return all that led to a tensor, in order."""
     found, stack = {last}, [last]
     while stack:

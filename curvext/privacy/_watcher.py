@@ -32,7 +32,7 @@ from curvext._engine import (
 )
 from curvext.privacy._experiment import Experiment, Holder, WritesData, without_zero_layers
 from curvext.privacy._loss_experiment import LossExperiments
-from curvext.privacy._loss_tape import Origin, begin_tape, take_origin
+from curvext.privacy._loss_tape import Provenance, begin_tape, take_origin
 from curvext.privacy._randomness import drawing_from
 from curvext.privacy._rerun import Rerun
 from curvext.privacy._snapshot import Snapshot, Table, stamps, tables_of
@@ -72,7 +72,7 @@ class _WatchedCall:
     tables: list[Table]
     stamps: list[tuple[int, int]]
     before: Snapshot | None
-    fed: tuple[Origin, int] | None
+    fed: tuple[Provenance, int] | None
     exits: ExitStack = field(default_factory=ExitStack)
     n: int = 0
     work: set = field(default_factory=set)
@@ -219,7 +219,7 @@ def _is_casting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-def _fed(given: list[Tensor], call: Call) -> tuple[Origin, int] | None:
+def _fed(given: list[Tensor], call: Call) -> tuple[Provenance, int] | None:
     """The tape ends where a call begins."""
     origin, *_ = [*map(take_origin, given), None]
     has_rows = origin and call.counts_rows and given[0].shape[call.batch_dim :][:1] == (call.n,)

@@ -106,6 +106,9 @@ def rms_norm_backward(cotangent, x, shape, scale, weight, wanted):
 def attention(q, k, v, mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
+    if enable_gqa and q.ndim == 4 and q.itemsize == 2:  # CUDA has fused kernels for groups in half precision.
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+        enable_gqa = False
     if q.ndim != 4 or dropout_p or enable_gqa or not torch.backends.cuda.mem_efficient_sdp_enabled():
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout_p, is_causal, **options)[0]
