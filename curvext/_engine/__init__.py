@@ -84,7 +84,7 @@ from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.factored import Factored
 from curvext._engine.forms.indexed import Indexed
 from curvext._engine.forms.joined import Joined
-from curvext._engine.forms.kernels.matmul import matmul, product
+from curvext._engine.forms.kernels.matmul import matmul, on_tensor_cores, product
 from curvext._engine.forms.kernels.memory import Scratch, available_bytes, chunk_size, clone, spans
 from curvext._engine.forms.kernels.moment import Moment
 from curvext._engine.forms.kernels.squares import squared_lengths, squares
@@ -301,6 +301,7 @@ __all__ = [
     "modules_of",
     "noise",
     "non_negative_number",
+    "on_tensor_cores",
     "output_shape",
     "parameter_table",
     "parameters_in",

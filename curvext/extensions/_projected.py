@@ -17,6 +17,7 @@ from curvext._engine import (
     Extension,
     Outers,
     as_real,
+    on_tensor_cores,
     positive_integer,
     product,
     wide,
@@ -65,7 +66,10 @@ def _signs(label: str, long: int, short: int, like: Tensor) -> Tensor | None:
 
 
 def _times(vectors: Tensor, side: Tensor | None) -> Tensor:
-    return vectors if side is None else product(vectors, side)
+    if side is None or not on_tensor_cores(vectors):
+        return vectors if side is None else product(vectors, side)
+    signs = side.sign().to(vectors.dtype)  # They are exact in any type. With a leading axis, no operand is copied.
+    return product(vectors, signs if vectors.is_contiguous() else signs[None]).div_(side.shape[1] ** 0.5)
 
 
 class ProjectedGrad(Extension):

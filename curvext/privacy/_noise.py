@@ -44,9 +44,9 @@ def noisy_means(
     for transfer in transfers:
         transfer.wait()
     for parameter, total in totals.items():
-        local(total).div_(batch_size)
         if total.dtype != parameter.dtype or total.stride() != parameter.stride():
-            totals[parameter] = torch.empty_like(parameter).copy_(total)
+            totals[parameter] = torch.empty_like(parameter)
+        torch.div(local(total), batch_size, out=local(totals[parameter]))
     return totals
 
 

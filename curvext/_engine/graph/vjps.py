@@ -14,7 +14,7 @@ from torch import Tensor
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.nodes import signed
-from curvext._engine.forms.kernels.matmul import matmul
+from curvext._engine.forms.kernels.matmul import matmul, on_tensor_cores
 from curvext._engine.forms.kernels.memory import even_spans, library_chunk_size, output
 from curvext._engine.graph.head import through_head, through_loss
 from curvext._engine.graph.ops import LiveOp, Op
@@ -39,7 +39,8 @@ def _matrix_product(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
         return scaled(cotangent, op.options["beta"])
     if slot == min(names):
         columns, rows, _ = cotangent.shape
-        product = matmul(cotangent.flatten(0, 1), op.saved("mat2").mH)
+        multiply = torch.mm if on_tensor_cores(cotangent) else matmul  # The next node takes half precision anyway.
+        product = multiply(cotangent.flatten(0, 1), op.saved("mat2").mH)
         return scaled(product.view(columns, rows, product.shape[1]), coefficient)
     left = op.saved(names[slot - 1])
     return None if left.is_sparse_csr else scaled(left.mH @ cotangent, coefficient)
