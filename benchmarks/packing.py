@@ -17,7 +17,7 @@ import transformers
 from benchmarks.workloads import WORKLOADS
 from curvext.integrations.transformers import PrivateTrainer
 
-LENGTHS, STEPS, ROUNDS = (64, 192, 96, 160, 128, 80, 176, 128), 4, 2
+LENGTHS, STEPS, ROUNDS = (64, 192, 96, 160, 128, 80, 176, 128), 5, 3
 
 
 class Clock(transformers.TrainerCallback):

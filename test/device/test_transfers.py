@@ -1,5 +1,7 @@
 """A warm pass makes at most two transfers, whatever the depth and the number of columns."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 
 from curvext import extend, extract
 from curvext import extensions as ext
+from curvext._engine.forms.kernels import memory
 from curvext.optim import KFACPreconditioner
 from curvext.privacy import PrivacyEngine
 from test.support import batch, mlp, name_of, sample_losses
@@ -60,6 +63,23 @@ def test_a_private_piece(transfers):
         with transfers() as counted:
             engine.backward(sample_losses(model(x), y))
     assert counted.calls.total() <= 2, counted
+
+
+@pytest.mark.parametrize("chunk", [2**20, 10], ids=["always masked", "masked if need be"])
+def test_a_sample_that_is_not_finite_adds_nothing(chunk, device):
+    def gradients(rows):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        engine = PrivacyEngine(model, optimizer, max_norm=0.1, noise_multiplier=0, batch_size=6, dataset_size=60)
+        with patch.dict(memory._CHUNK, {device: chunk}):
+            engine.backward(sample_losses(model(x[rows]), y[rows]))
+        optimizer.step()
+        found = [p.grad.clone() for p in model.parameters()]
+        optimizer.zero_grad()
+        return found
+
+    model, (x, y) = mlp(), batch(3)
+    x[0] = torch.nan
+    torch.testing.assert_close(gradients(slice(None)), gradients(slice(1, None)))
 
 
 def test_the_preconditioner_with_a_scaler(transfers, device):

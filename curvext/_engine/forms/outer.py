@@ -94,21 +94,23 @@ class Outer(MatrixProduct):
     def total(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.ordered(self.outputs[0], self.inputs)
         if weights is None:
-            return _summed(left, right).view(self.shape)
+            return matmul(left.flatten(0, 1).T, right.flatten(0, 1)).view(self.shape)
         is_left = left.shape[2] < right.shape[2]
         side, weights = left if is_left else right, weights.to(self.device, wide(left.dtype))
         weights = weights.view(self.n, -1 if self.n else 1, 1)  # For each sample, or for each of its positions.
 
+        other = (right if is_left else left).flatten(0, 1)  # It may be a copy, so it is made once.
+
         def times_other(part: Tensor) -> Tensor:
-            return (_summed(part, right) if is_left else _summed(left, part)).view(self.shape)
+            rows = part.flatten(0, 1)
+            return (matmul(rows.T, other) if is_left else matmul(other.T, rows)).view(self.shape)
 
         if side.dtype != torch.bfloat16 or not self.is_quick_to_multiply:
             return times_other(side * weights)
         # Rounded, the side would give another gradient than the one that was clipped. So take off what rounding added.
-        rounded = torch.mul(side, weights, out=torch.empty_like(side))
-        return times_other(rounded).sub_(
-            times_other(torch.addcmul(rounded, side, -weights, out=torch.empty_like(side)))
-        )
+        rounded = torch.mul(side, weights, out=side.new_empty(side.shape))
+        total = times_other(rounded)
+        return total.sub_(times_other(torch.addcmul(rounded, side, -weights, out=rounded)))
 
     def norms(self) -> Tensor | None:
         return (squared_lengths(self.outputs) * squared_lengths(self.inputs)).view(-1) if self.positions == 1 else None
@@ -143,7 +145,3 @@ class Outer(MatrixProduct):
 
         dots = torch.cat([dots_of(samples) for samples in spans(n, chunk_size(self.device) // (n * positions**2))])
         return dots, None if positions == 1 else (squared_lengths(outputs) * squared_lengths(inputs)).view(n, -1).sum(1)
-
-
-def _summed(left: Tensor, right: Tensor) -> Tensor:
-    return matmul(left.flatten(0, 1).T, right.flatten(0, 1))

@@ -10,6 +10,7 @@ from torch import Tensor
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.state import is_tracing
 from curvext._engine.curvature.sources import GRADIENT, SweptGradient
+from curvext._engine.forms.kernels.memory import chunk_size
 from curvext._engine.forms.reductions.clipping import HeldGradients, WeightedTotal
 from curvext._engine.forms.reductions.statistics import Norms
 from curvext._engine.run.run import Reader, Run
@@ -36,8 +37,14 @@ def clipped_sum(
     measured = cache(partial(squares_of, first))
     weights = cache(lambda: weigh(measured()))
 
-    # Masking all gradients takes longer than asking whether any needs it.
-    drops = cache(lambda: drops_zeros and (is_tracing() or not weights().all()))
+    @cache
+    def drops() -> bool:
+        """Masking all gradients takes longer than asking whether any needs it, unless few would stall a device."""
+        if not drops_zeros:
+            return False
+        device = weights().device
+        are_few = device.type != "cpu" and run.n * sum(p.numel() for p in run.parameters) <= chunk_size(device)
+        return are_few or is_tracing() or not weights().all()
 
     def weights_of(index: int) -> Tensor:
         return weights()[index] if by_parameter else weights()
