@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--batches", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=25)
     arguments, contenders = parser.parse_args(), ["curvext", "Opacus hooks", "Opacus ghost"]
     lines = [
         [workload, kind, *(f"{ratio:.2f}×" for ratio in ratios(workload, kind, contenders, arguments.steps))]
