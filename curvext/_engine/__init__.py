@@ -20,6 +20,8 @@ from curvext._engine.base.table import table
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.callers import is_inside_compiled_call
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
+from curvext._engine.base.torch.functions import is_written_in_python
+from curvext._engine.base.torch.kinds import OURS
 from curvext._engine.base.torch.modes import WithoutSubclasses, unintercepted
 from curvext._engine.base.torch.modules import (
     BatchNorm,
@@ -149,6 +151,7 @@ __all__ = [
     "MARK",
     "MAX_DIM",
     "NONE",
+    "OURS",
     "STATE_THEM",
     "Accumulator",
     "Adder",
@@ -292,6 +295,7 @@ __all__ = [
     "is_sharded",
     "is_tracing",
     "is_transforming",
+    "is_written_in_python",
     "joined",
     "keystr",
     "kinds",

@@ -5,39 +5,26 @@ depends on several samples. That needs no knowledge of the operations, so a rout
 capacity does not.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from curvext._engine import Owners, UnsupportedError, along, noise
+from curvext._engine import UnsupportedError, noise
+from curvext.privacy._changes import Changes, Holder, changed, without_first_half
+from curvext.privacy._gradient_experiment import require_gradients_apart
 from curvext.privacy._rerun import Rerun, RerunOutput
 from curvext.privacy._snapshot import Snapshot, first_difference
 
-Changes = Mapping[int, Tensor]
-_HUGE, _MOST_SUSPECTS = 1000.0, 128
+_MOST_SUSPECTS = 128
 _REMEDY = "Compute it for each sample on its own, or use pieces of one sample."
 
 
 class WritesData(UnsupportedError):
     """A forward pass leaves data in the model."""
-
-
-class Holder(NamedTuple):
-    """An input with the sample of each entry. One that does not define the samples just has a row for each."""
-
-    tensor: Tensor
-    owners: Owners
-    defines: bool
-
-    def axis(self, n: int) -> int | None:
-        """Return the axis along which the samples lie in order, one entry for each."""
-        axes = self.owners.axes
-        return axes[0] if len(axes) == 1 and self.owners == along(self.tensor.ndim, axes[0], n) else None
 
 
 class Experiment:
@@ -48,8 +35,8 @@ class Experiment:
         self._name = type(rerun.module).__name__
         self._saved: dict[str, Tensor] | None = None  # What the unchanged call leaves in the state_dict.
 
-    def run(self) -> bool:
-        """Refuse, or else tell whether anything could be seen."""
+    def run(self, has_own_derivative: bool) -> bool:
+        """Refuse, or else tell whether anything could be seen. Outputs do not show a derivative made by hand."""
         plain = self._outcome({})
         if plain is None:
             self._rerun.needs_graph = True  # The model may take derivatives itself.
@@ -69,10 +56,13 @@ class Experiment:
             return True
         if self._n < 2 or not self._read:
             return self._first_outcome(np.ones(self._n, bool), is_huge=True) is not None
-        self._require_same_without_first()
+        self._require_same_without_others()
         numbers = np.arange(self._n)
         all_but_last, alternate = numbers < self._n - 1, numbers % 2 == 0
-        return any([self._require_apart(all_but_last, is_huge=True), self._require_apart(alternate, is_huge=False)])
+        shown = [self._require_apart(all_but_last, is_huge=True), self._require_apart(alternate, is_huge=False)]
+        if has_own_derivative:
+            require_gradients_apart(self._rerun, self._holders, self._n, self._start, self._read, plain.is_half)
+        return any(shown)
 
     def _outcome(self, changes: Changes) -> RerunOutput | None:
         self._start.restore()
@@ -88,7 +78,7 @@ class Experiment:
         """Make the strongest change that the model takes."""
         defining = [holder for holder in self._holders if holder.defines]
         for holders, huge in dict.fromkeys([(True, is_huge), (True, False), (False, is_huge)]):
-            changes = _changed(self._holders if holders else defining, self._n, chosen, huge)
+            changes = changed(self._holders if holders else defining, self._n, chosen, huge)
             if changes and (outcome := self._outcome(changes)):
                 return outcome
         return None
@@ -105,12 +95,11 @@ class Experiment:
                     "state, so one sample changes the gradients of later ones. Reset it before each forward pass."
                 )
 
-    def _require_same_without_first(self) -> None:
+    def _require_same_without_others(self) -> None:
         """This shows a use of the batch's size, or of a sample's place in it."""
-        places = [holder.axis(self._n) for holder in self._holders]
-        if not places or None in places:
+        cut, count = without_first_half(self._holders, self._n)
+        if not cut:
             return
-        cut = {id(h.tensor): h.tensor.narrow(axis or 0, 1, self._n - 1) for h, axis in zip(self._holders, places)}
         outcome = self._outcome(cut)
         pairs = self._pairs(self._plain, outcome) if outcome else []
         shrunk = [[i for i, (a, b) in enumerate(zip(old.shape, new.shape)) if a != b] for old, new in pairs]
@@ -120,11 +109,10 @@ class Experiment:
         for (old, new), axes in zip(pairs, shrunk):
             if self._plain.draws is None and old.ndim == new.ndim and axes:
                 old, new = old.movedim(axes[0], 0), new.movedim(axes[0], 0)
-                if len(old) != self._n or len(new) != self._n - 1:
+                if len(old) != self._n or len(new) != self._n - count:
                     continue
-                if self._is_enough(moved := self._differs(new, old[1:], 30)) and self._has_strays(
-                    new, moved, [old], 30
-                ):
+                moved = self._differs(new, old[count:], 30)
+                if self._is_enough(moved) and self._has_strays(new, moved, [old], 30):
                     raise UnsupportedError(
                         f"In {self._name} a sample's result changes when another is left out, though no gradient "
                         "passes between them. Statistics of the batch do that, and so does a layer that takes the "
@@ -184,36 +172,6 @@ class Experiment:
 
     def _is_enough(self, moved: Tensor) -> bool:
         return bool(moved.sum() > self._share * moved.numel())
-
-
-def _changed(holders: Sequence[Holder], n: int, chosen: np.ndarray, is_huge: bool) -> Changes:
-    """The chosen samples become copies of another, which is valid for any model, and then differ from it."""
-    sources = np.where(chosen, np.flatnonzero(~chosen)[-1], np.arange(n)) if not chosen.all() else None
-    changes = {}
-    for holder in (holder for holder in holders if holder.tensor.numel()):
-        tensor, axis = holder.tensor.detach(), holder.axis(n)
-        if is_copied := axis is not None and sources is not None:
-            tensor = tensor.index_select(axis or 0, torch.tensor(sources, device=tensor.device))
-        if holder.defines and (is_huge or not is_copied or tensor.is_floating_point()):
-            tensor = _disturbed(tensor, holder.owners, chosen, is_huge, has_rows=axis is not None)
-        changes[id(holder.tensor)] = tensor
-    return changes
-
-
-def _disturbed(tensor: Tensor, owners: Owners, chosen: np.ndarray, is_huge: bool, has_rows: bool) -> Tensor:
-    """A huge change also makes all of a sample's tokens alike, so that they crowd one expert."""
-    ids = owners.ids
-    mask = np.append(chosen, False)[ids]
-    if tensor.is_floating_point() or tensor.is_complex():
-        factors = noise(tensor.shape, tensor.dtype, tensor.device)
-        alike = tensor[:, :1] if owners.axes == (0,) and tensor.ndim > 2 else tensor
-        new = (alike + factors / 8) * _HUGE if is_huge else tensor * factors / 2
-    else:  # The least value is a valid index in any column.
-        new = tensor.amin(1, keepdim=True) if owners.axes == (0,) and tensor.ndim > 1 else tensor.min()
-        for axis in () if has_rows else owners.axes[-1:]:  # The ends of a packed document may be what delimits it.
-            inner = (np.roll(ids, 1, axis) == ids) & (np.roll(ids, -1, axis) == ids)
-            mask = mask & inner if inner.any() else mask
-    return torch.where(torch.tensor(mask, device=tensor.device), new, tensor)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from curvext._engine import disable, tensors_in
+from curvext.privacy._changes import Changes
 from curvext.privacy._randomness import drawing_from, generator_states
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout}
@@ -46,33 +47,38 @@ class Rerun:
     needs_graph: bool = False
     failure: str = ""
 
-    def __call__(self, changed: Mapping[int, Tensor]) -> RerunOutput | None:
-        """`changed` has new tensors by the `id` of the old ones. Return None if the model does not take them."""
+    def __call__(self, changed: Changes) -> RerunOutput | None:
+        """Return None if the model does not take the changes."""
         try:
-            with ExitStack() as stack:
-                args, kwargs = self._arguments(changed)
-                stack.enter_context(warnings.catch_warnings(action="ignore"))
-                stack.enter_context(disable())
-                stack.enter_context(torch.set_grad_enabled(self.needs_graph))
-                stack.enter_context(drawing_from(np.random.default_rng(0), self.devices))
-                for kind, dtype in self.casts.items():
-                    stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-                start = generator_states(self.devices)
+            with disable(), torch.set_grad_enabled(self.needs_graph):
+                args, kwargs, _ = self.arguments(changed)
                 with _WithoutDropout() as mode:
-                    output = self.module(*args, **kwargs)
-                end = generator_states(self.devices)
+                    output, draws = self.call(args, kwargs)
         except Exception as error:
             self.failure = repr(error)
             return None
-        return RerunOutput(list(map(_narrowed, tensors_in(output))), None if start == end else end, mode.saw_half)
+        return RerunOutput(list(map(_narrowed, tensors_in(output))), draws, mode.saw_half)
 
-    def _arguments(self, changed: Mapping[int, Tensor]) -> tuple[tuple, dict]:
-        """A deep copy finds the tensors in any container. What its memo holds is taken as the copy."""
+    def call(self, args: tuple, kwargs: dict) -> tuple[Any, bytes | None]:
+        """Return the output, and the random state if anything was drawn."""
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(drawing_from(np.random.default_rng(0), self.devices))
+            for kind, dtype in self.casts.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            start = generator_states(self.devices)
+            output = self.module(*args, **kwargs)
+            end = generator_states(self.devices)
+        return output, None if start == end else end
+
+    def arguments(self, changed: Changes) -> tuple[tuple, dict, Changes]:
+        """Return copies of the arguments, and the new tensors among them."""
+        # A deep copy finds the tensors in any container. What its memo holds is taken as the copy.
         memo: dict[int, Any] = {id(part): part for part in (*self.module.modules(), *self.module.parameters())}
         for tensor in tensors_in((self.args, self.kwargs)):
             new = changed.get(id(tensor), tensor).detach().clone()  # The model may write into it.
             memo.setdefault(id(tensor), new.requires_grad_(self.needs_graph and tensor.requires_grad))
-        return copy.deepcopy((self.args, self.kwargs), dict(changed) | memo)
+        return *copy.deepcopy((self.args, self.kwargs), dict(changed) | memo), memo
 
 
 def _narrowed(tensor: Tensor) -> Tensor:

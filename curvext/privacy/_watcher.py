@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from curvext._engine import (
     MARK,
+    OURS,
     Call,
     Confidence,
     Input,
@@ -25,12 +26,14 @@ from curvext._engine import (
     everything,
     is_sharded,
     is_tracing,
+    is_written_in_python,
     placement_of,
     sequence_number,
     tensors_in,
     watch_always,
 )
-from curvext.privacy._experiment import Experiment, Holder, WritesData, without_zero_layers
+from curvext.privacy._changes import Holder
+from curvext.privacy._experiment import Experiment, WritesData, without_zero_layers
 from curvext.privacy._loss_experiment import LossExperiments
 from curvext.privacy._loss_tape import Provenance, begin_tape, take_origin
 from curvext.privacy._randomness import drawing_from
@@ -38,6 +41,7 @@ from curvext.privacy._rerun import Rerun
 from curvext.privacy._snapshot import Snapshot, Table, stamps, tables_of
 
 _PASSES_TO_LOOK_AGAIN = {16**power for power in range(1, 10)}  # Weights change, and with them what can be seen.
+_SHAPE_GRADIENTS = {Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.register_hook}  # type: ignore[attr-defined]
 _MOST_ATTEMPTS = 2  # At an experiment that shows nothing.
 
 
@@ -100,7 +104,7 @@ class Watcher:
         self._tried: dict[tuple, _Tried] = {}
         self._running: dict[Recorder, _WatchedCall] = {}
         self._waiting: deque[_WatchedCall] = deque(maxlen=8)
-        self._passes = 0
+        self._passes, self._is_trying = 0, False
         self.after_model = LossExperiments()
         self._is_sharded: bool | None = None
         if MARK in vars(model):  # While a copy is being made, the model may still be empty.
@@ -110,7 +114,7 @@ class Watcher:
         return Watcher, (self._model, self._source, self.has_secret)
 
     def begin(self, recorder: Recorder, module: nn.Module, args: tuple, kwargs: dict) -> None:
-        if is_tracing() or not torch.is_grad_enabled():
+        if is_tracing() or self._is_trying or not torch.is_grad_enabled():
             return
         if self._is_sharded is None:
             self._is_sharded = is_sharded(self._model)
@@ -196,15 +200,18 @@ class Watcher:
         n, holders = (
             (1, _one_sample(watched)) if call is None or nodes is None else (watched.n, _holders(watched, call))
         )
-        last, has_written = self._snapshot(), False
+        # Under sharding a backward pass is the ranks' common business.
+        by_hand = not self._is_sharded and _has_own_derivative(watched, nodes or ())
+        last, has_written, self._is_trying = self._snapshot(), False, True
         try:
             (watched.before or last).restore()
             with without_zero_layers([] if self._is_sharded else list(self._model.parameters())):
-                has_shown = Experiment(watched.rerun, holders, n, self._snapshot(), read).run()
+                has_shown = Experiment(watched.rerun, holders, n, self._snapshot(), read).run(by_hand)
         except WritesData:
             has_written = True
             raise
         finally:
+            self._is_trying = False
             last.restore()
             if has_written and watched.before:
                 watched.before.undo_writes(to_parameters=call is not None)
@@ -213,6 +220,12 @@ class Watcher:
         if has_shown or tried.attempts >= _MOST_ATTEMPTS:
             tried.work |= watched.work
             tried.size = max(tried.size, watched.size)
+
+
+def _has_own_derivative(watched: _WatchedCall, nodes: Collection[Node]) -> bool:
+    functions = {pair[1] for pair in watched.work if isinstance(pair, tuple)}
+    kinds = {type(node) for node in nodes}
+    return bool(functions & _SHAPE_GRADIENTS) or any(is_written_in_python(k) and k.__name__ not in OURS for k in kinds)
 
 
 def _is_casting(device: torch.device) -> bool:

@@ -106,6 +106,82 @@ def test_parts_that_keep_samples_apart_are_accepted_and_left_as_they_were(name):
     assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
+def test_the_size_of_a_large_batch_is_refused_though_one_sample_hardly_changes_it():
+    engine, _ = private(model := headed(lambda x: x * 500 / len(x)))
+    with pytest.raises(UnsupportedError, match="left out"):
+        engine.backward(losses_of(model(torch.randn(500, T, C))))
+
+
+class Shaped(torch.autograd.Function):
+    """The identity, with any function of the cotangent and the input for a derivative."""
+
+    @staticmethod
+    def forward(ctx, h, shape):
+        ctx.save_for_backward(h)
+        ctx.shape = shape
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.shape(g, *ctx.saved_tensors), None
+
+
+def by_function(shape):
+    return lambda h: Shaped.apply(h, shape)
+
+
+def by_hook(shape):
+    return lambda h: (h.requires_grad and h.register_hook(lambda g: shape(g, h.detach())), h)[1]
+
+
+def by_detaching(shape):
+    return lambda h: h.detach() + ((z := h * shape(torch.ones_like(h), h.detach())) - z.detach())
+
+
+def shaped(layer):
+    return nn.Sequential(nn.Linear(C, C), nn.Dropout(0.1), Apply(layer), nn.Linear(C, 3))
+
+
+SHAPED_BY_THE_BATCH = {
+    "the largest input": lambda g, h: g * h.abs().max(),
+    "the number of entries": lambda g, h: g / h.numel() ** 0.5,
+    "the norm of all cotangents": lambda g, h: g / g.norm(),
+}
+
+
+@pytest.mark.parametrize("way", [by_function, by_hook, by_detaching])
+@pytest.mark.parametrize("name", SHAPED_BY_THE_BATCH)
+def test_a_derivative_that_reads_the_batch_is_refused(name, way):
+    engine, optimizer = private(model := shaped(way(SHAPED_BY_THE_BATCH[name])))
+    with pytest.raises(UnsupportedError, match="though its result does not"):
+        engine.backward(losses_of(model(torch.randn(N, T, C))))
+    assert not released(model, optimizer).any() and model[1].training
+
+
+@pytest.mark.parametrize("way", [by_function, by_hook, by_detaching])
+@pytest.mark.parametrize("shape", [lambda g, h: g.clamp(-0.1, 0.1), lambda g, h: -g * h.abs().amax((1, 2), True)])
+def test_a_derivative_that_reads_its_own_sample_is_accepted(shape, way):
+    engine, optimizer = private(model := shaped(way(shape)))
+    expected = clipped_by_loop(model, losses := losses_of(model(torch.randn(N, T, C))))
+    engine.backward(losses)
+    assert_close(released(model, optimizer), expected)
+
+
+@pytest.mark.parametrize("way", [by_function, by_hook, by_detaching])
+def test_a_derivative_is_tried_when_it_first_appears_and_with_stated_samples(way):
+    def step():
+        with samples(x := torch.randn(N, T, C), torch.arange(N) // 2):
+            losses = losses_of(model(x))
+        engine.backward(losses.view(-1, 2).sum(1))
+
+    ways = [nn.Identity()]
+    engine, _ = private(model := shaped(lambda h: ways[-1](h)))
+    step(), step()
+    ways.append(way(SHAPED_BY_THE_BATCH["the largest input"]))
+    with pytest.raises(UnsupportedError, match="though its result does not"):
+        step()
+
+
 def test_a_second_input_and_stated_samples_are_tried_too():
     engine, _ = private(model := Net(lambda m, x, weights: m.head(x) * weights / weights.sum(), head=nn.Linear(C, 3)))
     with pytest.raises(UnsupportedError, match="no gradient"):

@@ -32,7 +32,8 @@ class Call:
         matrices: The arguments that could be `[N, T]` masks or positions, by position or name, for each root.
         masks: The padding masks that any module was told.
         spans: The sequence numbers of the nodes that each module made, innermost module first.
-        off_graph: The functions that made a tensor from data that has no graph, or that took data off the graph.
+        off_graph: The functions that made a tensor from data that has no graph, took data off the graph, ran inside an
+            autograd function or added a hook.
         streams: Those on which its outputs were computed.
     """
 

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from curvext._engine.base.torch.checkpoints import is_checkpointing, is_recomputing
 from curvext._engine.base.torch.modes import Interceptor, leave_mode, pop_if_on_top, push_mode
 from curvext._engine.base.torch.nodes import next_sequence_number
+from curvext._engine.base.torch.state import is_inside_function
 from curvext._engine.samples.record.head import chunked_head, is_chunked_head
 from curvext._engine.samples.record.in_place import EXPOSED
 from curvext._engine.samples.record.inputs import seed_arguments, tensors_in
@@ -25,7 +26,7 @@ from curvext._engine.samples.record.tracker import Tracker, same_elements
 # Each takes a call, and returns what to run in its place or else None.
 _REWRITES: dict[Callable, Callable[[Callable, tuple], Callable | None]] = {**EXPOSED, **UNFUSED}
 _SETITEM = Tensor.__setitem__
-_UNUSUAL = {*_REWRITES, _SETITEM}
+_UNUSUAL = {*_REWRITES, _SETITEM, Tensor.register_hook}
 _SEQUENCES, _PROPERTIES = {list, tuple}, {torch.dtype, torch.device, torch.Size, int, bool}
 
 
@@ -153,6 +154,8 @@ class Recorder(Interceptor):
             and self.tracker.follow(func, args, kwargs, result, start)
         ):
             self._events += 1
+            self.call.off_graph.append(func)
+        elif func is Tensor.register_hook or (holds_tensors and is_inside_function()):
             self.call.off_graph.append(func)
 
     def _is_seen_again(self, func: Callable) -> bool:
