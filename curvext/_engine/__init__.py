@@ -40,6 +40,7 @@ from curvext._engine.base.torch.state import (
     is_inside_function,
     is_tracing,
     is_transforming,
+    outside_inference,
     without_autocast,
     without_compiler,
 )
@@ -129,6 +130,7 @@ from curvext._engine.plan.plan import Plan
 from curvext._engine.plan.reading import STATE_THEM, read_evidence
 from curvext._engine.plan.reuse import make_plan
 from curvext._engine.plan.rules.user import register_rule
+from curvext._engine.run.budget import ALWAYS_FITS
 from curvext._engine.run.clipping import clipped_sum
 from curvext._engine.run.context import backpack, compute, extract, require_extensions, require_scaler, scale_of
 from curvext._engine.run.extension import Extension
@@ -147,6 +149,7 @@ from curvext._engine.samples.record.recorder import Recorder
 from curvext._engine.samples.tape import Confidence, Input, Trace, substituted
 
 __all__ = [
+    "ALWAYS_FITS",
     "GRADIENT",
     "MARK",
     "MAX_DIM",
@@ -307,6 +310,7 @@ __all__ = [
     "non_negative_number",
     "on_tensor_cores",
     "output_shape",
+    "outside_inference",
     "parameter_table",
     "parameters_in",
     "part_table",

@@ -26,6 +26,7 @@ from curvext._engine import (
     batched,
     ggn_product,
     hessian_product,
+    outside_inference,
     require_predictions,
     require_second_derivatives,
     require_twice_differentiable,
@@ -54,6 +55,7 @@ class _BlockProducts(Extension):
         return lambda index: partial(_checked, multiply if index in reached else None, index, parameters[index].shape)
 
 
+@outside_inference()
 @torch.no_grad()
 def _checked(multiply: BlockProduct | None, index: int, shape: torch.Size, vectors: Tensor) -> Tensor:
     if vectors.shape == shape:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from curvext._engine import LocalHessian, below, edges_of, ggn_product, seed_columns, steps_to
+from curvext._engine import LocalHessian, below, edges_of, ggn_product, outside_inference, seed_columns, steps_to
 from curvext.hessianfree._autograd import Tensors, as_results, as_scalar, as_variables, as_vector, checked_graph
 
 __all__ = ["ggn_vector_product", "ggn_vector_product_from_plist"]
@@ -24,6 +24,7 @@ def ggn_vector_product(loss: Tensor, output: Tensors, model: nn.Module, v: Tenso
     return ggn_vector_product_from_plist(loss, output, (p for p in model.parameters() if p.requires_grad), v)
 
 
+@outside_inference()
 def ggn_vector_product_from_plist(loss: Tensor, output: Tensors, plist: Tensors, v: Tensors) -> tuple[Tensor, ...]:
     """Compute JᵀHJv over chosen parameters, where J = d`output`/d`plist` and H = d²`loss`/d`output`².
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from curvext._engine import hessian_product
+from curvext._engine import hessian_product, outside_inference
 from curvext.hessianfree._autograd import (
     Tensors,
     as_scalar,
@@ -17,6 +17,7 @@ from curvext.hessianfree._autograd import (
 __all__ = ["hessian_vector_product"]
 
 
+@outside_inference()
 def hessian_vector_product(
     f: Tensor, params: Tensors, v: Tensors, grad_params: Tensors | None = None, detach: bool = True
 ) -> tuple[Tensor, ...]:

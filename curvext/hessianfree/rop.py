@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from curvext._engine import outside_inference
 from curvext.hessianfree._autograd import Tensors, as_results, as_variables, as_vector, pull_back
 
 __all__ = ["R_op", "jacobian_vector_product"]
 
 
+@outside_inference()
 def R_op(ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detach: bool = True) -> tuple[Tensor, ...]:
     """Compute Jv, where J = d`ys`/d`xs`.
 

@@ -17,7 +17,18 @@ from laplace.utils import Kron
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from curvext._engine import MAX_DIM, Extension, FactorList, Reader, Run, UnsupportedError, compute, extended, samples
+from curvext._engine import (
+    MAX_DIM,
+    Extension,
+    FactorList,
+    Reader,
+    Run,
+    UnsupportedError,
+    compute,
+    extended,
+    outside_inference,
+    samples,
+)
 from curvext.extensions import KFAC, KFLR, DiagGGNExact, DiagGGNMC, EmpiricalKFAC, Jacobian, SqrtGGNExact, SqrtGGNMC
 from curvext.utils.kroneckers import kfacs_to_mat
 
@@ -86,7 +97,7 @@ class _Backend(CurvatureInterface):
     def _forward(self, x: _Inputs) -> Iterator[Tensor]:
         """Give the model's outputs. It is extended for this block only."""
         first = x.get(self.dict_key_x) if isinstance(x, Mapping) else None
-        with torch.enable_grad(), extended(self.model):
+        with outside_inference(), torch.enable_grad(), extended(self.model):
             with samples(first) if isinstance(first, Tensor) else nullcontext():
                 f = self.model(x)
             if not isinstance(f, Tensor):

@@ -20,6 +20,7 @@ from curvext._engine import (
     Run,
     Squares,
     feed_data,
+    outside_inference,
     sum_over_ranks,
     trainable,
 )
@@ -30,6 +31,7 @@ from curvext.kronecker._rotation import Rotation
 from curvext.kronecker._scope import Scope, fits_both, partners
 
 
+@outside_inference()
 def ekfac(
     model: nn.Module,
     loss_fn: Callable[[Any, Any], Tensor],

@@ -24,6 +24,7 @@ from curvext._engine import (
     extended,
     gather,
     make_plan,
+    outside_inference,
     products,
     require_predictions,
     scratch_buffers,
@@ -99,6 +100,7 @@ class _OverData(SymmetricOperator):
         products.require_second_derivatives(graph, self._trainable)
         return products.batched(graph, self._product(graph, loss), type(self).__name__)
 
+    @outside_inference()
     def _multiply(self, rows: Tensor) -> Tensor:
         if _fingerprint(self._model) != self._fingerprint:
             raise UnsupportedError("The model's parameters have changed since the operator was made. Make a new one.")

@@ -7,11 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvext._engine import Group, fraction, non_negative_number, trainable
+from curvext._engine import (
+    ALWAYS_FITS,
+    Group,
+    UnsupportedError,
+    available_bytes,
+    fraction,
+    gather,
+    non_negative_number,
+    outside_inference,
+    trainable,
+)
 from curvext.kronecker._decomposition import in_float64
 from curvext.optim._rows import OutputRows
 from curvext.optim._setup import extended_replica, require_state
 
+_KERNELS_HELD = 3  # The kernel, its damped copy and the Cholesky factor.
 _STATE_VERSION = 1
 _LONGEST = 5  # The most that the default damping lets φ differ from momentum·φ_previous.
 _ROUNDING = 5  # Entry (i, j) of a kernel is off by a few eps·√(KᵢᵢKⱼⱼ). This many keep it definite.
@@ -52,6 +63,7 @@ class KernelNaturalGradient:
         self._model, self._group = extended_replica(self, model, group)
         self._previous: dict[str, Tensor] = {}
 
+    @outside_inference()
     def backward(self, outputs: Tensor | Sequence[Tensor], residuals: Tensor | Sequence[Tensor] | None = None) -> None:
         """Add φ to `.grad`. After an error, nothing has changed.
 
@@ -68,6 +80,7 @@ class KernelNaturalGradient:
             rows = OutputRows([_real(output) for output in outputs], list(parameters.values()), self._group)
             if not rows.count:
                 return
+            _require_room(rows.count, outputs[0].device, self._group)
             kernel, image = rows.products(carried)
         residual = rows.joined(torch.cat([in_float64(_real(part.detach())).flatten().to(image) for part in residuals]))
         _require_finite(residual, kernel.sum() + image.sum())
@@ -167,6 +180,15 @@ def _real(tensor: Tensor) -> Tensor:
 def _eps(parameter: Tensor) -> float:
     """That of its part of the kernel."""
     return torch.finfo(torch.promote_types(parameter.dtype, torch.float32)).eps
+
+
+def _require_room(count: int, device: torch.device, group: Group) -> None:
+    size = _KERNELS_HELD * 8 * count**2
+    if size > ALWAYS_FITS and size > (free := min(gather(available_bytes(device), group))):
+        raise UnsupportedError(
+            f"The kernel of {count:,} outputs would take {size / 1e9:,.1f} GB to solve with, and {free / 1e9:,.1f} GB "
+            f"are free on {device}. Use fewer points in a step, or KFACPreconditioner."
+        )
 
 
 def _require_finite(residual: Tensor, products: Tensor) -> None:

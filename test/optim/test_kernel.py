@@ -163,6 +163,7 @@ def test_a_stored_state_of_format_1_loads():
         (lambda m, y: m.backward(y.square().mean()), ValueError, "not their loss"),
         (lambda m, y: m.backward(y, y[:, 0]), ValueError, "shapes of outputs"),
         (lambda m, y: m.backward({"y": y}), TypeError, "list of tensors, but got dict"),
+        (lambda m, y: m.backward(y.repeat(1, 10**5)), UnsupportedError, "fewer points"),
         (lambda m, y: m.backward([]), TypeError, "empty list"),
         (lambda m, y: m.backward(y, 1j * y), ValueError, "real part"),
         (lambda m, y: m.backward(y.detach()), ValueError, "no trainable parameter"),

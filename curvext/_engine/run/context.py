@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 from curvext._engine.base.errors import UnsupportedError
 from curvext._engine.base.torch.modes import Interceptor, leave_mode, unintercepted
 from curvext._engine.base.torch.nodes import default_cotangents
-from curvext._engine.base.torch.state import is_transforming
+from curvext._engine.base.torch.state import is_transforming, outside_inference
 from curvext._engine.plan.audit import audit
 from curvext._engine.plan.explanation import describe
 from curvext._engine.plan.model_graph import ModelGraph
@@ -123,6 +123,7 @@ class extract(Interceptor):  # noqa: N801
         )
 
 
+@outside_inference()
 def execute(
     graph: ModelGraph,
     call: BackwardCall,

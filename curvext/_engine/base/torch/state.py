@@ -19,6 +19,14 @@ def is_recording() -> bool:
     return torch.is_grad_enabled() or is_transforming()
 
 
+@contextmanager
+def outside_inference() -> Iterator[None]:
+    """Take `inference_mode` for `no_grad`. Under it `enable_grad` records nothing, so curvature would be zero."""
+    has_graph = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_graph):
+        yield
+
+
 def has_dual_tensors() -> bool:
     """Tell whether forward-mode differentiation is on."""
     return torch.autograd.forward_ad._current_level >= 0

@@ -38,6 +38,8 @@ class Batch:
         def move(leaf: Any) -> Any:
             if id(leaf) not in moved:  # A loss may differentiate by targets that are also the inputs.
                 moved[id(leaf)] = leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+                if isinstance(leaf, Tensor) and leaf.is_inference():  # Autograd would not save it.
+                    moved[id(leaf)] = moved[id(leaf)].clone()
             return moved[id(leaf)]
 
         # A tokenizer returns a mapping that is no dict, and a packed sequence keeps a part on the CPU.

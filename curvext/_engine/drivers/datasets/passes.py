@@ -13,6 +13,7 @@ from curvext._engine.base.errors import UnsupportedError, warn
 from curvext._engine.base.placement import LOCAL, placement_of
 from curvext._engine.base.ranks import Group, gather, replica
 from curvext._engine.base.torch.modules import BatchNorm
+from curvext._engine.base.torch.state import outside_inference
 from curvext._engine.drivers.datasets.batch import Batch, scratch_buffers
 from curvext._engine.drivers.datasets.weights import BatchLoss, LossReduction, Weigher, rounding
 
@@ -83,6 +84,7 @@ class Data:
         self._weigher = Weigher(self.model, loss_fn, reduction)
         self._first_pass = True
 
+    @outside_inference()
     def run(
         self,
         compute: Callable[[Forward], T],
