@@ -17,6 +17,7 @@ from curvext._engine import (
     non_negative_number,
     outside_inference,
     trainable,
+    without_autocast,
 )
 from curvext.kronecker._decomposition import in_float64
 from curvext.optim._rows import OutputRows
@@ -76,7 +77,7 @@ class KernelNaturalGradient:
         outputs, residuals = _paired(outputs, outputs if residuals is None else residuals)
         previous = self._previous if momentum else {}
         carried = {p: momentum * previous[name].to(p) for name, p in parameters.items() if name in previous}
-        with torch.enable_grad():
+        with torch.enable_grad(), without_autocast():
             rows = OutputRows([_real(output) for output in outputs], list(parameters.values()), self._group)
             if not rows.count:
                 return
@@ -94,7 +95,8 @@ class KernelNaturalGradient:
             shift = torch.maximum(residual @ residual, remainder @ remainder) / (2 * _LONGEST) ** 2 + noise
         else:
             shift = torch.full_like(noise, rows.count * damping)
-        steps = rows.transposed_times(_centred(_solve(kernel, remainder, shift, noise), means))
+        with without_autocast():
+            steps = rows.transposed_times(_centred(_solve(kernel, remainder, shift, noise), means))
         if not steps:
             raise ValueError(
                 "`outputs` depend on no trainable parameter of the model. Check that nothing detaches them, and that "

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from curvext._engine import positive_integer
+from curvext._engine import positive_integer, without_autocast
 from curvext.spectrum._probing import BlockDiagonal, Operator, probing
 
 
@@ -31,10 +31,11 @@ def trace(operator: Operator, *, products: int = 100, progress: bool = False) ->
             return float(prober.to_dense().trace()), 0.0
         signs = prober.random_signs(products // 2)
         basis, sketch = torch.linalg.qr(prober @ signs)
-        compressed = basis.T @ (prober @ basis)
+        images = prober @ basis
     if not sketch.any():
         return 0.0, 0.0
-    return _leave_one_out(*(matrix.cpu().double() for matrix in (compressed, sketch, basis.T @ signs)))
+    with without_autocast():
+        return _leave_one_out(*(matrix.cpu().double() for matrix in (basis.T @ images, sketch, basis.T @ signs)))
 
 
 def _leave_one_out(matrix: Tensor, images: Tensor, probes: Tensor) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Under `inference_mode`, `enable_grad` records nothing. Every result must still be the one that it is outside."""
+"""A mode of torch around a call must not change its result."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from curvext import accumulate, extend, extract, operators
+from curvext import accumulate, extend, extract, operators, spectrum
 from curvext import extensions as ext
 from curvext.hessianfree.ggnvp import ggn_vector_product
 from curvext.hessianfree.hvp import hessian_vector_product
@@ -52,7 +52,8 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_the_same_result(name):
+def test_under_inference_mode(name):
+    """There `enable_grad` records nothing."""
     model = extend(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)))
     data, results = [(torch.randn(n, 3), torch.randn(n, 2)) for n in (5, 3)], []
     for is_inference in (False, True):
@@ -61,3 +62,26 @@ def test_the_same_result(name):
         with torch.inference_mode(is_inference):
             results.append(JOBS[name](model, output, loss, [(x.clone(), y.clone()) for x, y in data]))
     assert_close(*results)
+
+
+@pytest.mark.no_default_device
+def test_autocast_does_not_round_our_own_algebra():
+    model, x, results = extend(nn.Linear(3, 2)), torch.randn(5, 3), []
+    matrix = torch.randn(40, 40).double()
+    operator = Exact(matrix + matrix.T)
+    for is_casting in (False, True):
+        torch.manual_seed(0)
+        output = model(x)
+        with torch.autocast("cpu", enabled=is_casting):
+            results.append([natural_gradient(model, output, None, None), spectrum.trace(operator, products=10)])
+    assert_close(*results)
+
+
+class Exact:
+    """A float32 operator that multiplies in float64, which autocast leaves alone."""
+
+    def __init__(self, matrix):
+        self.matrix, self.shape, self.dtype, self.device = matrix, matrix.shape, torch.float32, matrix.device
+
+    def __matmul__(self, columns):
+        return (self.matrix @ columns.double()).float()
