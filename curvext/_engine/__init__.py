@@ -19,7 +19,7 @@ from curvext._engine.base.ranks import Group, gather, replica, sum_over_ranks, w
 from curvext._engine.base.table import table
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.callers import is_inside_compiled_call
-from curvext._engine.base.torch.checkpoints import KeepRecomputed
+from curvext._engine.base.torch.checkpoints import KeepRecomputed, is_checkpointing
 from curvext._engine.base.torch.functions import is_written_in_python
 from curvext._engine.base.torch.kinds import OURS
 from curvext._engine.base.torch.modes import WithoutSubclasses, unintercepted
@@ -118,7 +118,7 @@ from curvext._engine.graph.second_order import (
     vector_jacobian_product,
 )
 from curvext._engine.graph.sweep import add_into, sweep, vjp
-from curvext._engine.hooks import disable, extend, extended, samples, unextend
+from curvext._engine.hooks import afresh, disable, extend, extended, samples, unextend
 from curvext._engine.plan.audit import audit
 from curvext._engine.plan.collector import Collector
 from curvext._engine.plan.cut import Cut
@@ -248,6 +248,7 @@ __all__ = [
     "accumulate",
     "add_into",
     "add_sums",
+    "afresh",
     "along",
     "as_real",
     "assumption_lines",
@@ -291,6 +292,7 @@ __all__ = [
     "has_gradient_hooks",
     "hessian_product",
     "invite_scaler",
+    "is_checkpointing",
     "is_distributed",
     "is_inside_compiled_call",
     "is_inside_function",

@@ -165,6 +165,17 @@ def extended(model: nn.Module) -> Iterator[None]:
             _remove_hooks(part)
 
 
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Record forward passes on their own, though the caller may be inside a `samples` block."""
+    outer, _state.recorder = _state.recorder, None
+    try:
+        with unintercepted(), _Switch(disabled=False):
+            yield
+    finally:
+        _state.recorder = outer
+
+
 def _steps_aside() -> bool:
     return torch.compiler.is_compiling() or is_transforming() or torch.jit.is_tracing()
 

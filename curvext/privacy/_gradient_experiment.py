@@ -12,9 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._engine import GRADIENT, Dropout, Norms, Reader, Run, UnsupportedError, compute, samples, tensors_in
+from curvext._engine import (
+    GRADIENT,
+    Dropout,
+    Norms,
+    Reader,
+    Run,
+    UnsupportedError,
+    afresh,
+    compute,
+    samples,
+    tensors_in,
+)
 from curvext.privacy._changes import Changes, Holder, changed, without_first_half
-from curvext.privacy._rerun import Rerun
+from curvext.privacy._rerun import Rerun, WithoutDropout
 from curvext.privacy._snapshot import Snapshot
 
 
@@ -59,12 +70,12 @@ def _squared_norms(
 
     given = set(map(id, tensors_in((rerun.args, rerun.kwargs))))
     first = next((holder for holder in holders if holder.defines and id(holder.tensor) in given), None)
-    for part in rerun.module.modules():  # Masks would shift when samples are left out. The snapshot undoes this.
+    for part in rerun.module.modules():  # This holds inside checkpoints too. The snapshot undoes it.
         part.training &= not isinstance(part, Dropout)
     try:
         args, kwargs, copies = rerun.arguments(changes)
-        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            with _stated(copies[id(first.tensor)], first, n) if first and first.axis(n) is None else nullcontext():
+        with afresh(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            with WithoutDropout(), _stated(copies, first, n):
                 output, draws = rerun.call(args, kwargs)
             # A loss that is the same function of every entry needs no knowledge of who owns which.
             loss = sum((tensors_in(output)[place].float() + 0.5).square().sum() for place in read)
@@ -74,8 +85,11 @@ def _squared_norms(
         return None
 
 
-def _stated(tensor: Tensor, holder: Holder, n: int) -> AbstractContextManager:
-    leading = max(holder.owners.axes, default=0) + 1
+def _stated(copies: Changes, holder: Holder | None, n: int) -> AbstractContextManager:
+    """Say what the samples are, unless they are rows."""
+    if holder is None or holder.axis(n) is not None:
+        return nullcontext()
+    tensor, leading = copies[id(holder.tensor)], max(holder.owners.axes, default=0) + 1
     ids = holder.owners.tensor(tensor.device)
     return samples(tensor, ids.view(ids.shape[:leading]).expand(tensor.shape[:leading]), count=n)
 

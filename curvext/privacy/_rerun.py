@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from curvext._engine import disable, tensors_in
+from curvext._engine import disable, is_checkpointing, tensors_in
 from curvext.privacy._changes import Changes
 from curvext.privacy._randomness import drawing_from, generator_states
 
@@ -52,7 +52,7 @@ class Rerun:
         try:
             with disable(), torch.set_grad_enabled(self.needs_graph):
                 args, kwargs, _ = self.arguments(changed)
-                with _WithoutDropout() as mode:
+                with WithoutDropout() as mode:
                     output, draws = self.call(args, kwargs)
         except Exception as error:
             self.failure = repr(error)
@@ -91,16 +91,17 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-class _WithoutDropout(TorchFunctionMode):
+class WithoutDropout(TorchFunctionMode):
     """Masks would shift wherever one sample decides how many numbers are drawn, as inside an expert."""
 
     saw_half = False
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS and args:
+        may_skip = not is_checkpointing()  # A recomputation must find the same operations.
+        if may_skip and func in _DROPOUTS and args:
             return args[0]
-        if "dropout_p" in kwargs:
+        if may_skip and "dropout_p" in kwargs:
             kwargs = kwargs | {"dropout_p": 0.0}
         result = func(*args, **kwargs)
         self.saw_half |= isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16)

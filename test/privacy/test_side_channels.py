@@ -2,6 +2,8 @@
 
 import copy
 import random
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from curvext import UnsupportedError, samples
 from curvext.privacy import poisson_loader
@@ -167,12 +170,29 @@ def test_a_derivative_that_reads_its_own_sample_is_accepted(shape, way):
     assert_close(released(model, optimizer), expected)
 
 
+@pytest.mark.parametrize("in_block", [False, True])
+@pytest.mark.parametrize(
+    "part", [lambda: routed(None), lambda: Apply(partial(checkpoint, F.dropout, use_reentrant=False))]
+)
+def test_dropout_is_not_taken_for_a_derivative_that_reads_the_batch(part, in_block):
+    engine, optimizer = private(model := nn.Sequential(part(), shaped(by_function(lambda g, h: -g))))
+    x = torch.randn(N, T, C, requires_grad=True)
+    with samples(x) if in_block else nullcontext():
+        expected = clipped_by_loop(model, losses := losses_of(model(x)))
+        engine.backward(losses)
+    assert_close(released(model, optimizer), expected)
+
+
 @pytest.mark.parametrize("way", [by_function, by_hook, by_detaching])
-def test_a_derivative_is_tried_when_it_first_appears_and_with_stated_samples(way):
+@pytest.mark.parametrize("in_block", [False, True])
+def test_a_derivative_is_tried_when_it_first_appears_and_with_stated_samples(way, in_block):
     def step():
         with samples(x := torch.randn(N, T, C), torch.arange(N) // 2):
-            losses = losses_of(model(x))
-        engine.backward(losses.view(-1, 2).sum(1))
+            losses = losses_of(model(x)).view(-1, 2).sum(1)
+            if in_block:
+                engine.backward(losses)
+        if not in_block:
+            engine.backward(losses)
 
     ways = [nn.Identity()]
     engine, _ = private(model := shaped(lambda h: ways[-1](h)))
