@@ -57,6 +57,23 @@ def test_tables_that_are_added_to_the_stream():
     assert_padding_changes_nothing(model, summed, (batch, labels.where(flags(*lengths), -100)), alone)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_causal_convolution(side, groups):
+    class Causal(nn.Conv1d):
+        def forward(self, x, attention_mask):
+            return super().forward((x * attention_mask[..., None]).mT)[..., : x.shape[1]].mT
+
+    model, lengths = Causal(4, 4, 3, padding=4, dilation=2, groups=groups), (5, 1, 3)
+    x, labels, kept = (
+        torch.randn(3, 5, 4),
+        torch.randint(4, (3, 5)),
+        flags(*lengths).flip([1] if side == "left" else []),
+    )
+    alone = [({"x": a[None, k], "attention_mask": k[None, k]}, b[None, k]) for a, b, k in zip(x, labels, kept)]
+    assert_padding_changes_nothing(model, summed, ({"x": x, "attention_mask": kept}, labels.where(kept, -100)), alone)
+
+
 def test_a_key_padding_mask_that_the_model_makes_itself():
     def body(m, ids):
         return m.head(m.layer(m.embed(ids), src_key_padding_mask=ids == 0))

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
 from curvext._engine.base.torch.nodes import sequence_number
+from curvext._engine.forms.convolution import Convolution
 from curvext._engine.forms.factored import Factored
 from curvext._engine.graph.guards import GuardRecorder
 from curvext._engine.graph.ops import Op
@@ -81,6 +83,8 @@ class Padding:
         for flags in self._masks_of(op):
             if flags.shape != (part.n, size) and flags.shape[1] == part.n and self._graph.calls[0].batch_dim == 1:
                 flags = flags.T
+            if isinstance(part, Convolution):
+                flags = _with_overhang(flags, part)
             if flags.numel() == part.n * size and len(flags) % max(part.n, 1) == 0:
                 return flags.reshape(part.n, size).to(part.device)
         return None
@@ -118,6 +122,15 @@ class Padding:
                 return None
             flags = flags.reshape(n, -1)[ids, rank_within_sample(ids)]
         return Owners(flags.reshape(*op.shape[:count], *[1] * (len(op.shape) - count)) * _KEPT)
+
+
+def _with_overhang(flags: Tensor, convolution: Convolution) -> Tensor:
+    """A causal convolution pads so that it has an output for each window that meets the sequence."""
+    kernel, stride, padding, dilation, _, output = convolution.geometry
+    reach = dilation[0] * (kernel[0] - 1)
+    if convolution.inputs_first or (stride, padding, output) != ((1,), (reach,), (flags.shape[1] + reach,)):
+        return flags
+    return F.pad(flags, (reach, reach)).unfold(1, reach + 1, 1).any(2)
 
 
 def _streams(graph: ModelGraph, masks: Sequence[Mask]) -> dict[Op, int]:
