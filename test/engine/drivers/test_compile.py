@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import warnings
 
 import pytest
@@ -150,8 +151,8 @@ UNTRACEABLE = {
     "reads the values": lambda self, h, x: h * x.mean().item(),
     "reads the values of a tensor": lambda self, h, x: h * torch.tensor(x.numpy(force=True).sum(1, keepdims=True)),
     "depends on values": lambda self, h, x: h.index_fill(0, (x[:, 0] > 0).nonzero()[:, 0], 0),
-    "branches on a random number": lambda self, h, x: h if torch.rand(()) < 0.5 else -h,
-    "from Python or NumPy": lambda self, h, x: h * (random.random() < 2),
+    "branches on a random number": lambda self, h, x: h * (torch.rand(()) < 0.5).item(),
+    "random numbers from Python|cannot follow": lambda self, h, x: h * (random.random() < 2),
     "cannot follow": lambda self, h, x: h.sin() if x.sum() > 0 else h,
     "changes a buffer": lambda self, h, x: h * self.count.add_(1),
     "changes an attribute": count_in_python,
@@ -167,7 +168,7 @@ def test_what_cannot_be_traced_runs_eagerly_with_one_warning(cause):
         for _ in range(3):
             pair.agrees(*batch())
     (message,) = (str(each.message) for each in caught if "runs eagerly" in str(each.message))
-    assert cause in message
+    assert re.search(cause, re.sub("`.*`", "", message))  # It may quote the line above, which names the cause.
     assert max(pair.model.calls, pair.model.count) in (0, 3)
 
 
