@@ -50,7 +50,8 @@ class _Tried:
     """What the experiments on one module have covered.
 
     Attributes:
-        work: The pairs of consecutive functions that made a value without a gradient, and the places that were written.
+        work: The pairs of consecutive functions that made a value without a gradient, what ran inside autograd
+            functions, and the places that were written.
         size: The most entries of the inputs.
     """
 
@@ -147,7 +148,7 @@ class Watcher:
         watched.exits.close()
         call, after = recorder.call, stamps(watched.tables)
         watched.n, watched.has_written = call.n or 0, after != watched.stamps
-        watched.work = set(pairwise([None, *call.off_graph[watched.first_function :]]))
+        watched.work = set(pairwise([None, *call.off_graph[watched.first_function :]])) | call.in_functions
         if watched.has_written:
             watched.work |= {place for place, (old, new) in enumerate(zip(watched.stamps, after)) if old != new}
         outputs = tensors_in(output)

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from curvext.integrations.transformers import PrivateTrainer
 from curvext.privacy import PrivacyEngine
+from curvext.privacy._experiment import Experiment
 from test.privacy.support import clipped
 from test.support import trainable
 
@@ -83,7 +84,7 @@ def weights(model):
 @contextmanager
 def trained_shapes(model):
     """Yield the shapes of the batches that reach the engine. Those of experiments do not."""
-    shapes, seen, add = [], [], PrivacyEngine._add
+    shapes, seen, add, run = [], [], PrivacyEngine._add, Experiment.run
 
     def watch(module, args, kwargs):
         if torch.is_grad_enabled():
@@ -93,7 +94,16 @@ def trained_shapes(model):
         shapes.append(seen[-1])
         add(engine, *piece)
 
-    with model.register_forward_pre_hook(watch, with_kwargs=True), patch.object(PrivacyEngine, "_add", adding):
+    def trying(*arguments):
+        count, outcome = len(seen), run(*arguments)
+        del seen[count:]
+        return outcome
+
+    with (
+        model.register_forward_pre_hook(watch, with_kwargs=True),
+        patch.object(PrivacyEngine, "_add", adding),
+        patch.object(Experiment, "run", trying),
+    ):
         yield shapes
 
 

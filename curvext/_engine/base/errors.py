@@ -25,7 +25,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, where Python's default filter shows the message once."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("curvext", "torch"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("curvext", "torch", "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

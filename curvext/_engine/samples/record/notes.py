@@ -32,8 +32,8 @@ class Call:
         matrices: The arguments that could be `[N, T]` masks or positions, by position or name, for each root.
         masks: The padding masks that any module was told.
         spans: The sequence numbers of the nodes that each module made, innermost module first.
-        off_graph: The functions that made a tensor from data that has no graph, took data off the graph, ran inside an
-            autograd function or added a hook.
+        off_graph: The functions that made a tensor from data that has no graph, took data off it or added a hook.
+        in_functions: Those that ran inside autograd functions.
         streams: Those on which its outputs were computed.
     """
 
@@ -50,6 +50,7 @@ class Call:
     masks: list[Mask] = field(default_factory=list)
     spans: list[tuple[int, int, weakref.ref[nn.Module]]] = field(default_factory=list)
     off_graph: list[Callable] = field(default_factory=list)
+    in_functions: set[Callable] = field(default_factory=set)
     streams: list[Stream] = field(default_factory=list)
 
     def arguments_named(self, name: str) -> Iterator[Tensor]:

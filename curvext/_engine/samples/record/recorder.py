@@ -147,15 +147,15 @@ class Recorder(Interceptor):
         return returned
 
     def _follow(self, func: Callable, args: tuple, kwargs: dict, result: Any, start: int) -> None:
-        holds_tensors = isinstance(result, (Tensor, tuple, list)) and type(result) is not torch.Size
-        if (
-            holds_tensors
-            and not torch.compiler.is_compiling()
-            and self.tracker.follow(func, args, kwargs, result, start)
-        ):
-            self._events += 1
+        if func is Tensor.register_hook:
             self.call.off_graph.append(func)
-        elif func is Tensor.register_hook or (holds_tensors and is_inside_function()):
+        if not isinstance(result, (Tensor, tuple, list)) or type(result) is torch.Size or torch.compiler.is_compiling():
+            return
+        is_followed = self.tracker.follow(func, args, kwargs, result, start)
+        self._events += is_followed
+        if is_inside_function():
+            self.call.in_functions.add(func)
+        elif is_followed:
             self.call.off_graph.append(func)
 
     def _is_seen_again(self, func: Callable) -> bool:
