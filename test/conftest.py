@@ -11,7 +11,7 @@ import torch
 
 from test import devices, standin
 from test.problems import PROBLEMS
-from test.support import Step
+from test.support import Step, forget_old_objects
 from test.trial import trial_of
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +53,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk through all that was imported.
 
 
+def pytest_runtest_logstart():
+    forget_old_objects()
+
+
 def skip_what_the_device_lacks():
     """Skip a test that itself asks for it. If curvext asks for float64, that is a failure."""
     try:
@@ -67,6 +71,10 @@ def skip_what_the_device_lacks():
         ):
             pytest.skip("The stand-in has no sparse tensors.")
         raise
+    except Exception as error:
+        if str(error) == "device sim is invalid":
+            pytest.skip("safetensors does not load to the stand-in.")
+        raise
 
 
 pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(skip_what_the_device_lacks)
@@ -74,13 +82,23 @@ pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(skip_
 
 @pytest.fixture(autouse=True)
 def seeded_on_the_device(request):
-    torch.default_generator.manual_seed(
-        0
-    )  # `torch.manual_seed` takes milliseconds, to seed devices that are not there.
+    # `torch.manual_seed` takes milliseconds, to seed devices that are not there.
+    torch.default_generator.manual_seed(0)
     if devices.chosen.type != "cpu":
         torch.get_device_module(devices.chosen.type).manual_seed(0)
     with nullcontext() if request.node.get_closest_marker("no_default_device") else devices.as_default():
         yield
+
+
+@pytest.fixture
+def trainers_on_the_device(monkeypatch):
+    """Accelerate finds the stand-in by itself, and transformers does not."""
+    if devices.chosen.type == "sim":
+        arguments = pytest.importorskip("transformers").TrainingArguments
+        set_up, there = arguments.device.fget, torch.device("sim", 0)
+        monkeypatch.setattr(arguments, "device", property(lambda self: (set_up(self), there)[not self.use_cpu]))
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+        monkeypatch.setattr("torch.utils.data._utils.pin_memory.pin_memory", lambda data, device=None: data)
 
 
 @pytest.fixture

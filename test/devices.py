@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ def choosing(name):
     with ExitStack() as stack:
         if chosen.type == "sim":
             stack.enter_context(standin.like_cuda())
+            stack.enter_context(patch("torch.accelerator.empty_cache"))  # Trainers call it, and there is no cache.
         if name == "sim-mps":
             stack.enter_context(standin.like_mps())
             stack.enter_context(standin.without_float64())

@@ -17,6 +17,7 @@ from test.influence import distributed_cases as influence
 from test.monitor import distributed_cases as monitor
 from test.optim import distributed_cases as optim
 from test.privacy import distributed_cases as privacy
+from test.support import forget_old_objects
 
 CASES = engine.CASES | sharded.CASES | influence.CASES | optim.CASES | monitor.CASES | privacy.CASES
 
@@ -26,6 +27,7 @@ def main(rank, folder):
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), timedelta(seconds=60), world_size=2, rank=rank)
     outcomes = {}
     for name, case in CASES.items():
+        forget_old_objects()
         torch.set_default_dtype(torch.float32)
         torch.manual_seed(0)
         try:

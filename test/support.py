@@ -186,6 +186,12 @@ def without_garbage_collector():
         gc.enable()
 
 
+def forget_old_objects():
+    """Keep full collections short. Each trainer starts one, which would walk through all that was imported since."""
+    gc.collect()
+    gc.freeze()
+
+
 @cache
 def _leaf_on(device):
     return torch.zeros((), device=device, requires_grad=True), torch.ones((), device=device)

@@ -42,7 +42,7 @@ def require_the_hub():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_page_runs(page, namespace, tmp_path):
+def test_page_runs(page, namespace, tmp_path, trainers_on_the_device):
     text = page.read_text("utf-8")
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == len(re.findall(r"^ *```python", text, re.MULTILINE)), "An indented block would not be run."

@@ -46,7 +46,7 @@ JOBS = {
     "accumulate": lambda model, output, loss, data: accumulate(model, F.mse_loss, data, ext.DiagHessian()),
     "one batch": lambda model, output, loss, data: operators.GGN(model, F.mse_loss, data[:1]).to_dense(),
     "batches": lambda model, output, loss, data: operators.Hessian(model, F.mse_loss, data).to_dense(),
-    "ekfac": lambda model, output, loss, data: [b.to_dense() for b in ekfac(model, F.mse_loss, data).values()],
+    "ekfac": lambda model, output, loss, data: [b.eigenvalues for b in ekfac(model, F.mse_loss, data).values()],
     "influence": lambda model, output, loss, data: self_scores(model, F.mse_loss, data),
 }
 

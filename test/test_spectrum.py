@@ -128,7 +128,7 @@ def test_a_good_start_saves_products_and_a_misleading_one_does_no_harm():
 
 
 def test_kronecker_blocks():
-    block = Kronecker([rotated(SPECTRA["decaying"][:9]), rotated(SPECTRA["indefinite"][:7])])
+    block = Kronecker([rotated(SPECTRA["steep"][:9]), rotated(SPECTRA["indefinite"][:7])])  # No two tie in size.
     blocks = {"weight": block, "bias": Kronecker([SPECTRA["flat"][:9]])}
     whole = torch.block_diag(*(each.to_dense() for each in blocks.values()))
     for operator, matrix in (block, block.to_dense()), (blocks, whole):

@@ -22,7 +22,7 @@ from curvext._engine.base.torch.callers import is_inside_compiled_call
 from curvext._engine.base.torch.checkpoints import KeepRecomputed, is_checkpointing
 from curvext._engine.base.torch.functions import is_written_in_python
 from curvext._engine.base.torch.kinds import OURS
-from curvext._engine.base.torch.modes import WithoutSubclasses, unintercepted
+from curvext._engine.base.torch.modes import WithoutOverrides, WithoutSubclasses, unintercepted
 from curvext._engine.base.torch.modules import (
     BatchNorm,
     Dropout,
@@ -244,6 +244,7 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "VarianceReduction",
+    "WithoutOverrides",
     "WithoutSubclasses",
     "accumulate",
     "add_into",

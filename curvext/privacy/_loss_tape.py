@@ -14,7 +14,14 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from curvext._engine import WithoutSubclasses, is_inside_function, is_transforming, substituted, version_of
+from curvext._engine import (
+    WithoutOverrides,
+    WithoutSubclasses,
+    is_inside_function,
+    is_transforming,
+    substituted,
+    version_of,
+)
 
 _MOST_PASSES = 64  # An output that no backward pass has asked for by then is let go.
 _READS_NO_VALUE = re.compile(r"new_(zeros|ones|full|empty)|\w+_like|__get__")
@@ -75,7 +82,8 @@ class TapedTensor(Tensor):
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            with WithoutSubclasses():
+            # While a mode is on, as for a default device, Dynamo would send a property back here without end.
+            with WithoutOverrides() if getattr(func, "__name__", "") == "__get__" else WithoutSubclasses():
                 return func(*args, **kwargs)
         taped = list(_taped_in((args, kwargs)))
         for tensor in taped:

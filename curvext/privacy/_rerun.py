@@ -37,13 +37,14 @@ class RerunOutput(NamedTuple):
 
 @dataclass
 class Rerun:
-    """One call. `casts` has the type for each device that was under autocast."""
+    """One call. `casts` has the type for each device that was under autocast, and `default_device` is torch's then."""
 
     module: nn.Module
     args: tuple
     kwargs: dict
     devices: set[torch.device]
     casts: dict[str, torch.dtype]
+    default_device: torch.device
     needs_graph: bool = False
     failure: str = ""
 
@@ -64,6 +65,8 @@ class Rerun:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(drawing_from(np.random.default_rng(0), self.devices))
+            if self.default_device != torch.get_default_device():
+                stack.enter_context(self.default_device)
             for kind, dtype in self.casts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             start = generator_states(self.devices)

@@ -128,7 +128,7 @@ class Watcher:
         tried = self._tried.get((id(module), module.training, (call.n or 0) > 1))
         is_due = tried is None or sum(tensor.numel() for tensor in given) > 2 * tried.size
         watched = self._running[recorder] = _WatchedCall(
-            Rerun(module, args, kwargs, devices, casts),
+            Rerun(module, args, kwargs, devices, casts, torch.get_default_device()),
             weakref.ref(call),
             traces,
             len(call.off_graph),

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
@@ -26,7 +27,11 @@ from test.privacy.tiny import (  # noqa: E402
     weights,
 )
 
-pytestmark = [pytest.mark.no_default_device, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.no_default_device,
+    pytest.mark.usefixtures("trainers_on_the_device"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +239,7 @@ def test_a_batch_without_labels_is_refused(tmp_path):
         ).train()
 
 
-def test_a_seq2seq_trainer_evaluates_by_generation(tmp_path):
+def test_a_seq2seq_trainer_evaluates_by_generation(tmp_path, device):
     class Private(PrivateTrainer, transformers.Seq2SeqTrainer):
         pass
 
@@ -243,7 +248,7 @@ def test_a_seq2seq_trainer_evaluates_by_generation(tmp_path):
 
     model, data = TASKS["encoder and decoder"][0](), texts()
     options = {"predict_with_generate": True, "generation_max_length": 13, "eval_strategy": "steps", "eval_steps": 1}
-    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, max_steps=1, use_cpu=True, **options)
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, max_steps=1, use_cpu=device == "cpu", **options)
     trainer = Private(model, arguments, padded, data, data, compute_metrics=metrics, max_norm=1.0, noise_multiplier=3.0)
     trainer.train()
     assert trainer.state.log_history[0]["eval_tokens"] == 1 and trainer.state.log_history[0]["epsilon"] > 0
@@ -277,10 +282,11 @@ def test_an_objective_may_build_on_the_models_own(tmp_path):
     assert assert_steps_by_the_clipped_mean(llama(), texts(), tmp_path, WHOLE, **options) == [(1, 27)]
 
 
-def test_the_losses_of_a_padded_batch_can_be_had_without_training(tmp_path):
+def test_the_losses_of_a_padded_batch_can_be_had_without_training(tmp_path, device):
     model, data = gpt2(), texts()
-    found = trainer_for(model, data, tmp_path).sample_losses(model, padded(data))
-    torch.testing.assert_close(found, torch.stack([model(**padded([item])).loss for item in data]))
+    expected = torch.stack([model(**padded([item])).loss for item in data])
+    found = trainer_for(model, data, tmp_path).sample_losses(model, send_to_device(padded(data), device))
+    torch.testing.assert_close(found.cpu(), expected)
 
 
 def test_the_trainers_seed_does_not_fix_dropout_and_a_checkpoint_does_not_count_tokens(tmp_path):

@@ -2,10 +2,12 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from datasets import Dataset
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,11 +15,12 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from curvext import UnsupportedError
 from curvext.integrations.trl import PrivateDPOTrainer, PrivateSFTTrainer
+from test import devices
 from test.privacy.support import clipped
 from test.privacy.tiny import trained_shapes, weights
 from test.support import trainable
 
-pytestmark = pytest.mark.no_default_device
+pytestmark = [pytest.mark.no_default_device, pytest.mark.usefixtures("trainers_on_the_device")]
 
 WORDS = ["<pad>", "<eos>", "user", "assistant", *"abcdefghijkl"]
 TEMPLATE = (
@@ -71,7 +74,12 @@ def lora():
 def trainer_for(kind, model, items, config=None, **options):
     """By default one step of plain SGD takes all four items in one piece."""
     defaults = {"per_device_train_batch_size": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "bf16": False}
-    defaults |= {"lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no", "use_cpu": True}
+    defaults |= {
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": devices.chosen.type == "cpu",
+    }
     args = (SFTConfig if issubclass(kind, SFTTrainer) else DPOConfig)("out", **defaults | (config or {}))
     options = copy.deepcopy(options) | {"train_dataset": Dataset.from_list(items), "processing_class": tokenizer()}
     return kind(model=copy.deepcopy(model), args=args, **options)
@@ -86,14 +94,18 @@ def step(kind, model, items, config=None, max_norm=1.0, **options):
     return (before - weights(trainer.model)) * trainer.num_examples(trainer.get_train_dataloader()), shapes
 
 
+def collated(trainer, items):
+    return send_to_device(trainer.data_collator(items), trainer.args.device)
+
+
 def gradients_alone(kind, model, items, config=None, **options):
     """Return each parameter's `[N, *p]`, from TRL's trainer."""
     unpacked = {key: value for key, value in (config or {}).items() if key not in ("packing", "padding_free")}
     trainer = trainer_for(kind, model, items, unpacked, **options)
     trainer.model.train()
-    losses = (trainer.compute_loss(trainer.model, trainer.data_collator([item])) for item in trainer.train_dataset)
+    losses = (trainer.compute_loss(trainer.model, collated(trainer, [item])) for item in trainer.train_dataset)
     rows = [torch.autograd.grad(loss, trainable(trainer.model), materialize_grads=True) for loss in losses]
-    return [torch.stack(column) for column in zip(*rows)]
+    return [torch.stack(column).cpu() for column in zip(*rows)]
 
 
 def assert_steps_as_trl(model, items, config=None, tolerance=1e-4, **options):
@@ -171,7 +183,7 @@ def test_sample_losses_reads_the_batches_of_trls_collators():
     private = {"max_norm": 1.0, "noise_multiplier": 1.0}
     for kind, items, options in (PrivateSFTTrainer, TEXTS, {}), (PrivateDPOTrainer, PAIRS, {"peft_config": lora()}):
         trainer = trainer_for(kind, network(), items, **private, **options)
-        model, collate = trainer.model, trainer.data_collator
+        model, collate = trainer.model, partial(collated, trainer)
         alone = torch.stack([trainer.compute_loss(model, collate([item])) for item in trainer.train_dataset])
         torch.testing.assert_close(trainer.sample_losses(model, collate(list(trainer.train_dataset))), alone)
 

@@ -10,6 +10,7 @@ from trl import DPOTrainer, SFTTrainer
 from curvext import UnsupportedError
 from curvext.integrations.transformers import MonitorCallback
 from curvext.integrations.trl import PrivateSFTTrainer
+from test import devices
 from test.integrations.test_trl import (  # noqa: F401
     PAIRS,
     TEXTS,
@@ -23,6 +24,7 @@ from test.support import hook_counts
 
 pytestmark = [
     pytest.mark.no_default_device,
+    pytest.mark.usefixtures("trainers_on_the_device"),
     pytest.mark.filterwarnings("error::curvext.AssumptionWarning", "error:The loss mixes"),
 ]
 IN_PIECES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
@@ -40,7 +42,12 @@ class Logger(TrainerCallback):
 
 
 def trainer_of(model, *callbacks, kind=Trainer, **options):
-    options |= IN_PIECES | {"max_steps": 3, "logging_steps": 3, "use_cpu": True, "disable_tqdm": True}
+    options |= IN_PIECES | {
+        "max_steps": 3,
+        "logging_steps": 3,
+        "use_cpu": devices.chosen.type == "cpu",
+        "disable_tqdm": True,
+    }
     args = TrainingArguments("out", **{"save_strategy": "no"} | options)
     items = [{"input_ids": row, "labels": row} for row in TOKENS]
     return kind(copy.deepcopy(model), args, train_dataset=items, callbacks=list(callbacks))

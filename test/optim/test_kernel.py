@@ -163,7 +163,6 @@ def test_a_stored_state_of_format_1_loads():
         (lambda m, y: m.backward(y.square().mean()), ValueError, "not their loss"),
         (lambda m, y: m.backward(y, y[:, 0]), ValueError, "shapes of outputs"),
         (lambda m, y: m.backward({"y": y}), TypeError, "list of tensors, but got dict"),
-        (lambda m, y: m.backward(y.repeat(1, 10**5)), UnsupportedError, "fewer points"),
         (lambda m, y: m.backward([]), TypeError, "empty list"),
         (lambda m, y: m.backward(y, 1j * y), ValueError, "real part"),
         (lambda m, y: m.backward(y.detach()), ValueError, "no trainable parameter"),
@@ -185,6 +184,12 @@ def test_bad_input_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(method, model(x))
     assert_close((flat_gradient(model), method.state_dict()), before, rtol=0, atol=0)
+
+
+@pytest.mark.no_default_device
+def test_a_kernel_that_cannot_fit_is_refused():
+    with pytest.raises(UnsupportedError, match="fewer points"):
+        KernelNaturalGradient(model := mlp()).backward(model(torch.randn(4, 3)).repeat(1, 10**5))
 
 
 def test_outputs_of_no_sample_are_refused():

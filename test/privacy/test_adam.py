@@ -70,7 +70,7 @@ def test_a_state_dict_continues_the_run():
 
 
 @pytest.mark.no_default_device
-def test_the_trainer_tells_it_the_noise(tmp_path):
+def test_the_trainer_tells_it_the_noise(tmp_path, trainers_on_the_device):
     options = {"optimizer_cls_and_kwargs": (CorrectedAdam, {"lr": 0.01}), "noise_multiplier": 3.0, "max_norm": 0.5}
     trainer = trainer_for(gpt2(), texts(), tmp_path, **options)
     trainer.train()

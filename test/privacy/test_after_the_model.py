@@ -3,6 +3,7 @@
 import copy
 import io
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -71,7 +72,9 @@ APART = {
     "a shift of the value alone": lambda logits, y: each(logits, y) - each(logits, y).detach().mean(),
     "a loop": filled,
     "sampling by rejection": lambda logits, y: each(logits * torch.poisson(logits.detach().exp()), y),
-    "a generator": lambda logits, y: each(logits * logits.detach().sigmoid().bernoulli(generator=seeded()), y),
+    "a generator": lambda logits, y: each(
+        logits * logits.detach().sigmoid().cpu().bernoulli(generator=seeded()).to(y.device), y
+    ),
     "a random mask": lambda logits, y: each(F.dropout(logits, 0.5) * (logits > 0), y),
 }
 
@@ -150,7 +153,9 @@ def test_outputs_act_as_plain_tensors_and_are_not_kept():
     assert repr(values).startswith("tensor(")
     assert type(torch.load(file)) is torch.Tensor
     assert_close(copy.deepcopy(values), values)
-    assert_close(torch.compile(each, backend="eager", fullgraph=True)(logits, y), each(logits, y))
+    for mode in nullcontext(), x.device:
+        with mode:
+            assert_close(torch.compile(each, backend="eager", fullgraph=True)(logits, y), each(logits, y))
     losses, alive = each(logits, y), weakref.ref(logits)
     del logits
     assert alive() is None

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from curvext.integrations.transformers import PrivateTrainer
 from curvext.privacy import PrivacyEngine
 from curvext.privacy._experiment import Experiment
+from test import devices
 from test.privacy.support import clipped
 from test.support import trainable
 
@@ -69,7 +70,7 @@ def trainer_for(model, data, folder, arguments=None, kind=PrivateTrainer, **opti
         "max_grad_norm": 1e-3,
         "logging_steps": 1,
         "save_strategy": "no",
-        "use_cpu": True,
+        "use_cpu": devices.chosen.type == "cpu",
         "disable_tqdm": True,
     }
     arguments = transformers.TrainingArguments(str(folder), **defaults | (arguments or {}))
@@ -78,7 +79,7 @@ def trainer_for(model, data, folder, arguments=None, kind=PrivateTrainer, **opti
 
 
 def weights(model):
-    return torch.cat([p.detach().flatten() for p in trainable(model)])
+    return torch.cat([p.detach().flatten() for p in trainable(model)]).to(torch.get_default_device())
 
 
 @contextmanager

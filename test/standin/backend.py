@@ -75,6 +75,7 @@ def install():
     in_python = {
         "aten::_efficientzerotensor": lambda size, **options: torch.zeros(size, **options),
         "aten::native_dropout": dropout,
+        "aten::histc": lambda x, *options: x.cpu().double().histc(*options).to(x),  # CUDA's takes integers.
     }
     library.kernels = torch.library.Library("aten", "IMPL")  # They last as long as this object.
     # Otherwise `Module.to` would make new parameters, and untie tied ones.

@@ -107,6 +107,8 @@ def test_inference_mode_is_not_taken_for_a_function():
 
 
 def test_autocast_can_be_switched_off_without_naming_the_device(device):
+    if device == "sim":
+        pytest.skip("The stand-in has no autocast.")
     x = torch.ones(2, 2)
     with torch.autocast(device, torch.float16):
         with state.without_autocast():

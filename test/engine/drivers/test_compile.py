@@ -91,7 +91,9 @@ def test_later_steps_run_the_graph_on_new_values(extensions):
 
 
 @pytest.mark.xdist_group("test.test_docs")  # Its pages have started the C++ compiler.
-def test_the_default_compiler_takes_the_graph():
+def test_the_default_compiler_takes_the_graph(device):
+    if device == "sim":
+        pytest.skip("Inductor has no kernels for the stand-in.")
     pair = Pair(mlp(), backend="inductor")
     for _ in range(2):
         pair.agrees(*batch())

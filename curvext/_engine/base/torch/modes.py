@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 push_mode = _push_mode
 WithoutSubclasses = torch._C.DisableTorchFunctionSubclass
+WithoutOverrides = torch._C.DisableTorchFunction  # Of subclasses and of modes.
 push_operator_mode = torch._C._push_on_torch_dispatch_stack
 
 
