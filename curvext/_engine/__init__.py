@@ -18,7 +18,7 @@ from curvext._engine.base.placement import Scattered, ShardedPlacement, placemen
 from curvext._engine.base.ranks import Group, gather, replica, sum_over_ranks, whole
 from curvext._engine.base.table import table
 from curvext._engine.base.torch import kinds
-from curvext._engine.base.torch.callers import is_inside_compiled_call
+from curvext._engine.base.torch.callers import is_inside_compiled_call, running_function
 from curvext._engine.base.torch.checkpoints import KeepRecomputed, is_checkpointing
 from curvext._engine.base.torch.functions import is_written_in_python
 from curvext._engine.base.torch.kinds import OURS
@@ -296,6 +296,7 @@ __all__ = [
     "is_checkpointing",
     "is_distributed",
     "is_inside_compiled_call",
+    "running_function",
     "is_inside_function",
     "is_persistent",
     "is_sharded",

@@ -1,43 +1,53 @@
-"""Seeing whether the code after the model lets a sample reach another through detached values.
+"""Seeing whether the code after the model lets a sample reach another through detached values or a derivative by hand.
 
 The tape is run on made-up outputs. What some samples' losses read is changed, and the gradient of the others must stay.
 """
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._engine import ModelGraph, UnsupportedError, noise, sequence_number, substituted
+from curvext._engine import ModelGraph, UnsupportedError, noise, sequence_number, substituted, tensors_in
 from curvext.privacy._loss_tape import Given, Made, Provenance, history
 from curvext.privacy._randomness import drawing_from, generator_states
+from curvext.privacy._readings import SuspectHistory
 
 Outputs = dict[Given, Tensor]
 _RANGES = (0.02, 0.98), (-8.0, 8.0)  # Probabilities, and logits.
 
 
 class LossExperiments:
-    """Makes one for each form of code that puts a detached value back into the graph."""
+    """Makes one for each form of code that puts a detached value back into the graph, or makes a derivative."""
 
     def __init__(self) -> None:
         self.tried: set[tuple] = set()
+        self._suspects = SuspectHistory()
 
     def require_apart(self, losses: Provenance, graph: ModelGraph) -> None:
         for origins, axis in _stages(losses):
-            form = {(o.func, *(getattr(p, "func", None) for p in o.parents)) for o in origins if isinstance(o, Made)}
-            if origins[-1].has_left and not form <= self.tried:
+            self._suspects.require_harmless([(o.func, o.suspects) for o in origins if type(o) is Made and o.suspects])
+            hooks = {(getattr(hook, "__code__", type(hook)),) for origin in origins for hook in origin.active_hooks}
+            form = {tuple(map(_maker, (origin, *origin.parents))) for origin in origins} | hooks
+            if (origins[-1].has_left or hooks) and not form <= self.tried:
                 shared = {sequence_number(graph.nodes[op.number]) for op in graph.ops if not op.has_data}
-                if _LossExperiment(origins, axis, shared).mixes():
+                # A function may not take made-up values, and that must not hide the code after it.
+                ways = (False, True) if any(type(o) is Given and o.applied for o in origins) else (False,)
+                if any(_LossExperiment(origins[-1], enters, axis, shared).mixes() for enters in ways):
                     raise UnsupportedError(
                         "After the model, a sample's gradient depends on detached values of other samples, so one "
                         "sample could move the sum by more than max_norm. Weights such as softmax(losses.detach()) do "
-                        "that, and so do picking the hardest samples and statistics of the batch. Compute each loss "
-                        "from its own sample alone."
+                        "that, and so do picking the hardest samples and statistics of the batch, also in a hook or an "
+                        "autograd function. Compute each loss from its own sample alone."
                     )
                 self.tried |= form
+
+
+def _maker(origin: Provenance) -> object:
+    return origin.applied and origin.applied[0] if isinstance(origin, Given) else getattr(origin, "func", None)
 
 
 def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
@@ -55,9 +65,9 @@ def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
 class _LossExperiment:
     """The last origin has the samples along `axis`. The `shared` nodes made outputs that belong to no sample."""
 
-    def __init__(self, origins: list[Provenance], axis: int, shared: Collection[int]) -> None:
-        self._origins, self._axis, self._shared = origins, axis, shared
-        self._given = [origin for origin in origins if isinstance(origin, Given)]
+    def __init__(self, last: Provenance, enters_functions: bool, axis: int, shared: Collection[int]) -> None:
+        self._origins, self._axis, self._shared = history(last, enters_functions), axis, shared
+        self._given = [o for o in self._origins if isinstance(o, Given) and not (enters_functions and o.applied)]
 
     def mixes(self) -> bool:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
@@ -66,47 +76,75 @@ class _LossExperiment:
     def _moves(self, low: float, high: float, parity: int) -> bool:
         """Change every second sample, once so that its loss rises and once so that it falls."""
         outputs = {given: _made_up(given, seed, low, high) for seed, given in enumerate(self._given)}
-        (of_changed, _), (of_others, draws) = self._gradients(outputs, parity), self._gradients(outputs, 1 - parity)
+        chosen, others = slice(parity, None, 2), slice(1 - parity, None, 2)
+        (of_changed, _), (of_others, draws) = self._gradients(outputs, chosen), self._gradients(outputs, others)
+        # A derivative that is made by hand may scale by a statistic of the gradients themselves.
+        of_all, all_draws = self._gradients(outputs, slice(None)) if of_changed and of_others else ({}, b"")
+        for given in of_all if all_draws == draws else ():
+            if _differs(of_others[given], of_others[given].where(_is_read(of_changed[given]), of_all[given])):
+                return True
         for sign in (1, -1) if of_changed and of_others else ():
             changed = dict(outputs)
             for given in (given for given in self._given if given.node not in self._shared):
                 extremes = torch.where(sign * of_changed[given] > 0, high, low)
-                changed[given] = extremes.where((of_changed[given] != 0) & (of_others[given] == 0), outputs[given])
-            gradients, new_draws = self._gradients(changed, 1 - parity)
+                changed[given] = extremes.where(
+                    _is_read(of_changed[given]) & ~_is_read(of_others[given]), outputs[given]
+                )
+            gradients, new_draws = self._gradients(changed, others)
             # Sampling by rejection shifts the later draws, which are secret.
             if new_draws == draws and any(_differs(of_others[given], new) for given, new in gradients.items()):
                 return True
         return False
 
-    def _gradients(self, outputs: Outputs, parity: int) -> tuple[Outputs, bytes]:
-        """Return those of every second sample, or none if the code does not take such outputs, and the random state."""
+    def _gradients(self, outputs: Outputs, samples: slice) -> tuple[Outputs, bytes]:
+        """Return those of some samples, or none if the code does not take such outputs, and the random state."""
         leaves = [output.detach().contiguous().requires_grad_() for output in outputs.values()]
         devices = {leaf.device for leaf in leaves}
         try:
             with drawing_from(np.random.default_rng(0), devices):
-                rows = self._replay(dict(zip(outputs, leaves))).movedim(self._axis, 0)[parity::2]
-                draws = generator_states(devices)
-            weights = noise(rows.shape, rows.dtype, rows.device)
-            return dict(zip(outputs, torch.autograd.grad(rows, leaves, weights, materialize_grads=True))), draws
+                rows = self._replay(dict(zip(outputs, leaves))).movedim(self._axis, 0)
+                weights = noise(rows.shape, rows.dtype, rows.device)
+                found = torch.autograd.grad(rows[samples], leaves, weights[samples], materialize_grads=True)
+                return dict(zip(outputs, found)), generator_states(devices)
         except Exception:
             return {}, b""
 
     def _replay(self, outputs: Outputs) -> Tensor:
-        values: dict[Provenance, Tensor] = {given: output.clone() for given, output in outputs.items()}
+        values: dict[Provenance, Tensor] = {}
 
         def value_of(item: Provenance | Tensor | torch.Generator) -> Tensor | None:
             if isinstance(item, torch.Generator):  # The user's must not advance.
                 return None
             return values[item] if isinstance(item, Provenance) else item.to(_at_least_single(item.dtype))
 
-        for made in (origin for origin in self._origins if isinstance(origin, Made)):
-            args, kwargs = substituted(made.arguments, value_of, (Provenance, Tensor, torch.Generator))
-            with torch.set_grad_enabled(made.has_graph):
-                args = (args[0].clone(), *args[1:]) if made.is_written else args
-                returned = made.func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-            returned = args[0] if made.is_written else returned
-            values[made] = returned if isinstance(returned, Tensor) else returned[made.position]
+        def with_values(arguments: tuple[tuple, dict]) -> tuple[tuple, dict]:
+            return substituted(arguments, value_of, (Provenance, Tensor, torch.Generator))
+
+        for origin in self._origins:
+            if isinstance(origin, Made):
+                value = _made_again(origin, *with_values(origin.arguments))
+            elif isinstance(origin, Given) and origin.applied and origin not in outputs:
+                value = _applied_again(origin.applied[0], origin.shape, *with_values(origin.applied[1]))
+            else:
+                value = outputs[origin].clone()  # type: ignore[index]
+            for hook in origin.active_hooks:
+                value.register_hook(hook)
+            values[origin] = value
         return values[self._origins[-1]]
+
+
+def _made_again(made: Made, args: tuple, kwargs: dict) -> Tensor:
+    with torch.set_grad_enabled(made.has_graph):
+        args = (args[0].clone(), *args[1:]) if made.is_written else args
+        returned = made.func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    returned = args[0] if made.is_written else returned
+    return returned if isinstance(returned, Tensor) else returned[made.position]
+
+
+def _applied_again(apply: Callable, shape: torch.Size, args: tuple, kwargs: dict) -> Tensor:
+    """It gets copies, since a function may write over its arguments."""
+    args, kwargs = substituted((args, kwargs), torch.clone, Tensor)
+    return next(each for each in tensors_in(apply(*args, **kwargs)) if each.shape == shape and each.is_floating_point())
 
 
 def _at_least_single(dtype: torch.dtype) -> torch.dtype:
@@ -116,6 +154,11 @@ def _at_least_single(dtype: torch.dtype) -> torch.dtype:
 
 def _made_up(given: Given, seed: int, low: float, high: float) -> Tensor:
     return (noise(given.shape, _at_least_single(given.dtype), given.device, seed % 8) - 1) * (high - low) + low
+
+
+def _is_read(gradient: Tensor) -> Tensor:
+    """A hook that normalizes each sample's gradient makes NaNs of the zeros."""
+    return gradient.nan_to_num(0) != 0
 
 
 def _differs(old: Tensor, new: Tensor) -> bool:

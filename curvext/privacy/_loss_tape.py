@@ -9,25 +9,36 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from curvext._engine import (
     WithoutOverrides,
     WithoutSubclasses,
     is_inside_function,
     is_transforming,
+    running_function,
     substituted,
     version_of,
 )
+from curvext.privacy._readings import READS, Readings, Suspect
 
 _MOST_PASSES = 64  # An output that no backward pass has asked for by then is let go.
 _READS_NO_VALUE = re.compile(r"new_(zeros|ones|full|empty)|\w+_like|__get__")
 _WRITES = re.compile(r"__(setitem|i[a-z]+)__|\w*[^_]_")
 _VIEWS = "data", "T", "mT"  # The properties that hold a tensor's values.
-_numbers, _passes = count(), count()
+
+
+@dataclass(eq=False)
+class TapedPass:
+    """A forward pass whose outputs are followed."""
+
+    number: int = field(default_factory=count().__next__)
+    readings: Readings = field(default_factory=Readings)
 
 
 @dataclass(eq=False)
@@ -35,23 +46,30 @@ class Provenance:
     """How a tensor came about.
 
     Attributes:
-        first_pass: The number of the earliest forward pass that it comes from.
-        has_left: Whether it depends on a value that was taken off the graph.
+        first_pass: The earliest forward pass that it comes from.
+        has_left: Whether it depends on a value that was taken off the graph, as a user's autograd function may do.
+        hooks: The user's hooks on its gradient.
     """
 
-    first_pass: int
+    first_pass: TapedPass
     has_left: bool
     parents: list["Provenance"]
-    number: int = field(default_factory=_numbers.__next__, kw_only=True)
+    number: int = field(default_factory=count().__next__, kw_only=True)
+    hooks: list[tuple[Callable, RemovableHandle]] = field(default_factory=list, kw_only=True)
+
+    @property
+    def active_hooks(self) -> list[Callable]:
+        return [hook for hook, handle in self.hooks if handle.id in (handle.hooks_dict_ref() or ())]
 
 
 @dataclass(eq=False)
 class Given(Provenance):
-    """An output of the model, or of an autograd function, whose code cannot be run again.
+    """An output of the model, or of an autograd function, for which a value can be made up.
 
     Attributes:
         node: The sequence number of its node, if known.
         fed: What the model was given for its samples, if that was taped too, with their axis.
+        applied: The autograd function with its arguments, if it may be applied again. It made this from the `parents`.
     """
 
     shape: torch.Size
@@ -59,17 +77,19 @@ class Given(Provenance):
     device: torch.device
     node: int | None = None
     fed: tuple[Provenance, int] | None = None
+    applied: tuple[Callable, tuple[tuple, dict]] | None = None
 
 
 @dataclass(eq=False)
 class Made(Provenance):
-    """A result of a call. Its arguments hold an `Provenance` in place of each taped tensor."""
+    """A result of a call. Its arguments hold a `Provenance` in place of each taped tensor."""
 
     func: Callable
     arguments: tuple[tuple, dict]
     position: int
     has_graph: bool
     is_written: bool
+    suspects: list[Suspect]
 
 
 _origins: dict[int, tuple[weakref.ref[Tensor], Provenance]] = {}
@@ -115,20 +135,42 @@ def _run(func: Callable, args: tuple, kwargs: dict, taped: list[Tensor]) -> Any:
     if target is not None and id(target) not in parents and _WRITES.fullmatch(getattr(func, "__name__", "")):
         stand_ins[id(target)] = target.detach().clone()
     returned = func(*args, **kwargs)
+    first_pass = min((origin.first_pass for origin in parents.values()), key=attrgetter("number"))
+    if func is Tensor.register_hook and _package_of(hook := [*args, *kwargs.values()][1]) != "torch":
+        parents[id(args[0])].hooks.append((hook, returned))
+    if func in READS and not is_inside_function():
+        first_pass.readings.note(args[0], getattr(parents[id(args[0])], "func", None))
     is_written = target is not None and version_of(target) != version
     results = [target] if is_written else returned if isinstance(returned, list | tuple) else [returned]
-    first_pass, arguments = min(origin.first_pass for origin in parents.values()), None
+    arguments = None
     for position, result in enumerate(results):
         if not _can_be_taped(result) or (result is target and not is_written) or is_transforming():
             continue
         if is_inside_function():
-            _tape(result, _given(result, first_pass) if result.is_floating_point() else None)
+            _tape(result, _of_function(result, first_pass) if result.is_floating_point() else None)
             continue
         arguments = arguments or substituted((args, kwargs), lambda t: stand_ins.get(id(t), t.detach()), Tensor)
         has_graph = result.requires_grad
         has_left = not has_graph or any(origin.has_left for origin in parents.values())
-        _tape(result, Made(first_pass, has_left, [*parents.values()], func, arguments, position, has_graph, is_written))
+        suspects = first_pass.readings.suspects(func, args, kwargs, origin_of)
+        call = func, arguments, position, has_graph, is_written, suspects
+        _tape(result, Made(first_pass, has_left, [*parents.values()], *call))
     return returned
+
+
+def _package_of(code: Callable) -> str:
+    """Torch's own hooks and functions serve its wrappers, which must not hear of an experiment."""
+    return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0]
+
+
+def _of_function(result: Tensor, first_pass: TapedPass) -> Given:
+    given = Given(first_pass, False, [], result.shape, result.dtype, result.device)
+    if (running := running_function()) and (package := _package_of(running[0])) != "torch":
+        arguments = substituted(running[1:], lambda tensor: origin_of(tensor) or tensor.detach(), Tensor)
+        substituted(arguments, given.parents.append, Provenance)
+        given.applied = running[0].apply, arguments
+        given.has_left = package != "curvext" or any(parent.has_left for parent in given.parents)
+    return given
 
 
 def _reads_values(func: Any) -> bool:
@@ -138,12 +180,6 @@ def _reads_values(func: Any) -> bool:
 
 def _can_be_taped(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, TapedTensor) and value.layout == torch.strided and not value.is_nested
-
-
-def _given(
-    tensor: Tensor, first_pass: int, node: int | None = None, fed: tuple[Provenance, int] | None = None
-) -> Given:
-    return Given(first_pass, False, [], tensor.shape, tensor.dtype, tensor.device, node, fed)
 
 
 def _tape(tensor: Tensor, origin: Provenance | None) -> None:
@@ -161,12 +197,12 @@ def origin_of(tensor: Tensor) -> Provenance | None:
 
 def begin_tape(outputs: Collection[tuple[Tensor, int]], fed: tuple[Provenance, int] | None) -> None:
     """Tape from these outputs on. Each comes with the sequence number of its node."""
-    number = next(_passes)
-    if number % _MOST_PASSES == 0:
-        _let_go(lambda first_pass: first_pass < number - _MOST_PASSES)
+    this = TapedPass()
+    if this.number % _MOST_PASSES == 0:
+        _let_go(lambda other: other.number < this.number - _MOST_PASSES)
     for tensor, node in outputs:
         if _can_be_taped(tensor) and tensor.is_floating_point():
-            _tape(tensor, _given(tensor, number, node, fed))
+            _tape(tensor, Given(this, False, [], tensor.shape, tensor.dtype, tensor.device, node, fed))
 
 
 def take_origin(tensor: Tensor) -> Provenance | None:
@@ -182,17 +218,20 @@ def end_tape(last: Provenance) -> None:
     _let_go(passes.__contains__)
 
 
-def _let_go(is_over: Callable[[int], bool]) -> None:
+def _let_go(is_over: Callable[[TapedPass], bool]) -> None:
     for reference, origin in list(_origins.values()):
         if is_over(origin.first_pass) and (tensor := reference()) is not None:
             _tape(tensor, None)
 
 
-def history(last: Provenance) -> list[Provenance]:
+def history(last: Provenance, enters_functions: bool = True) -> list[Provenance]:
     """Return all that led to a tensor, in order."""
     found, stack = {last}, [last]
     while stack:
-        new = [parent for parent in stack.pop().parents if parent not in found]
+        origin = stack.pop()
+        new = [
+            parent for parent in origin.parents if parent not in found and (enters_functions or type(origin) is Made)
+        ]
         found.update(new)
         stack += new
     return sorted(found, key=lambda origin: origin.number)

@@ -5,6 +5,7 @@ import io
 import weakref
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,71 @@ def filled(logits, y):
     return losses
 
 
+def hooked(change):
+    def losses(logits, y):
+        found = each(logits, y)
+        logits.register_hook(change)
+        return found
+
+    return losses
+
+
+def unhooked(logits, y):
+    logits.register_hook(lambda g: g / g.norm()).remove()
+    return weighted(torch.sigmoid)(logits, y)
+
+
+def by_hand(forward=lambda x: x, backward=lambda x, g: g):
+    class ByHand(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(*ctx.saved_tensors, g)
+
+    return lambda logits, y: each(ByHand.apply(logits), y)
+
+
+def rounded(x, scale):
+    return (4 * x / scale).round() * scale / 4
+
+
+def after(read, losses):
+    return lambda logits, y: (read(logits.detach().cpu()), losses(logits, y))[1]
+
+
+def through_numpy(weigh):
+    return weighted(lambda losses: torch.as_tensor(weigh(losses.cpu().numpy()), device=losses.device))
+
+
+def zeroed(pick):
+    def losses(logits, y):
+        plain = each(logits, y)
+        plain[pick(plain.detach().cpu())] = 0
+        return plain
+
+    return losses
+
+
+def without_the_worst(losses):
+    weights = torch.ones(len(losses))
+    weights[losses.argmax().item()] = 0
+    return weights
+
+
 MIXING = {
+    "a hook that normalizes": hooked(lambda g: g / g.norm()),
+    "a function with one scale": by_hand(forward=lambda x: rounded(x, x.abs().max().item())),
+    "a derivative that normalizes": by_hand(backward=lambda x, g: g / g.abs().max()),
+    "a derivative that reads the batch": by_hand(backward=lambda x, g: g * x.std()),
+    "a centre before a function": lambda logits, y: by_hand()(logits - logits.detach().mean(0), y),
+    "ranks after a function that takes no made-up values": lambda logits, y: (
+        (losses := by_hand(forward=lambda x: x.view(logits.dtype) + 0 if x is logits else 1 / 0)(logits, y))
+        * losses.detach().argsort().argsort()
+    ),
     "softmax weights": weighted(lambda losses: losses.softmax(0)),
     "the hardest half": weighted(lambda losses: losses > losses.median()),
     "ranks": weighted(lambda losses: losses.argsort().argsort()),
@@ -76,6 +141,30 @@ APART = {
         logits * logits.detach().sigmoid().cpu().bernoulli(generator=seeded()).to(y.device), y
     ),
     "a random mask": lambda logits, y: each(F.dropout(logits, 0.5) * (logits > 0), y),
+    "a hook that clamps": hooked(lambda g: g.clamp(-0.05, 0.05)),
+    "a hook that normalizes each sample": hooked(lambda g: g / g.norm(dim=(1, 2), keepdim=True).clamp(min=1e-9)),
+    "a hook that divides zeros": hooked(lambda g: (g / g.norm(dim=-1, keepdim=True)).nan_to_num(0)),
+    "a hook that was removed": unhooked,
+    "a reversed gradient": by_hand(backward=lambda x, g: -g),
+    "a function with a scale for each": by_hand(forward=lambda x: rounded(x, x.abs().amax((1, 2), keepdim=True))),
+    "predictions that are kept": after(lambda logits: logits.argmax(-1).tolist(), each),
+    "outputs that are kept": after(
+        np.asarray, lambda logits, y: (logits - F.one_hot(y, C)).square().mean((1, 2)) * 0.3
+    ),
+    "a mean that is logged": after(
+        lambda logits: logits.mean().item(), lambda logits, y: (tokens(logits, y) * y).sum(1)
+    ),
+    "losses that are kept": lambda logits, y: (losses := each(logits, y), losses.tolist())[0],
+}
+OUTSIDE_TORCH = {
+    "a threshold": weighted(lambda losses: losses > losses.median().item()),
+    "a threshold in a tensor": weighted(lambda losses: losses > torch.tensor(float(losses.mean()))),
+    "weights": through_numpy(lambda losses: losses / losses.sum()),
+    "a mask": through_numpy(lambda losses: losses > np.median(losses)),
+    "a list": weighted(lambda losses: torch.tensor([loss.item() for loss in losses]).softmax(0)),
+    "an array of indices": zeroed(lambda losses: losses.numpy().argsort()[:1]),
+    "a list of indices": zeroed(lambda losses: losses.argsort().tolist()[:1]),
+    "one index": weighted(without_the_worst),
 }
 
 
@@ -101,6 +190,48 @@ def test_a_samples_own_detached_values_are_accepted(name):
     expected = clipped_by_loop(model, losses)
     engine.backward(losses)
     assert_close(released(model, optimizer), expected)
+
+
+@pytest.mark.parametrize("name", OUTSIDE_TORCH)
+def test_values_that_come_back_from_outside_torch_are_refused(name):
+    model, x, y = problem()
+    engine, optimizer = private(model)
+    with pytest.raises(UnsupportedError, match="left torch"):
+        engine.backward(OUTSIDE_TORCH[name](model(x), y))
+    assert not released(model, optimizer).any()
+
+
+def test_a_number_that_follows_a_reading_may_not_change():
+    model, x, y = problem()
+    engine, optimizer = private(model)
+    balanced = weighted(lambda losses: losses > losses.mean().item() - losses.std().item())
+    engine.backward(balanced(model(x), y))
+    optimizer.step()
+    with pytest.raises(UnsupportedError, match="left torch"):
+        engine.backward(balanced(model(2 * x), y))
+
+
+@pytest.mark.parametrize("logs_last", [False, True])
+def test_logging_goes_with_constants_and_after_the_losses_with_a_schedule(logs_last):
+    model, x, y = problem()
+    engine, optimizer = private(model)
+    for step in range(1, 4):
+        logits = model(x * step)
+        terms = each(logits, y), logits.square().mean((1, 2))
+        logged = [] if logs_last else [term.mean().item() for term in terms]
+        losses = terms[0] + (step if logs_last else 1) / 3 * terms[1]
+        logged = logged or [term.mean().item() for term in terms]
+        expected = clipped_by_loop(model, losses)
+        engine.backward(losses)
+        assert_close(released(model, optimizer), expected)
+
+
+def test_it_is_seen_before_a_head_without_logits():
+    model = Net(lambda m, x: m.trunk(x), trunk=nn.Linear(3, C), head=nn.Linear(C, 7))
+    engine, _ = private(model)
+    hidden, y = model(torch.randn(N, 3)), torch.randint(7, (N,))
+    with pytest.raises(UnsupportedError, match="detached values"):
+        engine.backward(linear_cross_entropy(hidden / hidden.detach().std(0), model.head.weight, y, reduction="none"))
 
 
 def test_it_is_seen_behind_an_autograd_function_and_for_stated_samples():

@@ -190,7 +190,7 @@ class HeadLoss(torch.autograd.Function):
             ctx.save_for_backward(*(None if each is None else each.detach() for each in call.saved), logits)
         ctx.smoothing = call.smoothing
         logits.detach()  # Lets the recorder see that the logits have got their node.
-        return call.losses
+        return call.losses.detach()  # Lets a private engine see that this node gives them.
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
