@@ -20,6 +20,7 @@ from curvext._engine import (
     Objective,
     Product,
     UnsupportedError,
+    as_real,
     audit,
     extended,
     gather,
@@ -32,7 +33,7 @@ from curvext._engine import (
     sum_over_ranks,
     warn_of_assumptions,
 )
-from curvext.operators._operator import SymmetricOperator, as_real
+from curvext.operators._operator import SymmetricOperator
 
 
 class _OverData(SymmetricOperator):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from curvext._engine import (
     Group,
     UnsupportedError,
+    as_real,
     available_bytes,
     gather,
     positive_integer,
@@ -259,10 +260,6 @@ class _Combination(SymmetricOperator):
         for factor, operator in self._terms:
             total.add_(operator._multiply(rows), alpha=factor)
         return total
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _number(value: Any) -> float:

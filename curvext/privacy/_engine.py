@@ -252,9 +252,9 @@ class PrivacyEngine:
     def _add(self, sums: dict[Tensor, Tensor], count: int = 0) -> None:
         if self._gate.release != self._release:
             raise UnsupportedError("A later PrivacyEngine has taken over this engine's optimizer. Use that one.")
-        for parameter, total in sums.items():
-            if (pending := self._sums.setdefault(parameter, total)) is not total:
-                local(pending).add_(local(total))
+        again = [p for p, total in sums.items() if self._sums.setdefault(p, total) is not total]
+        if again:
+            torch._foreach_add_([local(self._sums[p]) for p in again], [local(sums[p]) for p in again])
         self._count += count
 
     def _require_likely_count(self) -> None:
@@ -267,7 +267,7 @@ class PrivacyEngine:
                 "drops this batch."
             )
 
-    def _release(self) -> Mapping[Tensor, Tensor]:
+    def _release(self, parameters: list[Tensor]) -> Mapping[Tensor, Tensor]:
         if self._group is None and self._seeks_group:  # Frameworks wrap the model after the engine was made.
             self._group, self._seeks_group = group_of(self._model) or group_around(self._model), False
         self._require_likely_count()
@@ -281,7 +281,7 @@ class PrivacyEngine:
         deviation = self.noise_multiplier * self._max_norm
         self._gate.announce_noise(deviation / self._batch_size)
         shards_on = None if self._group is None else placement_of([self._model]).device
-        return noisy_means(self._trainable(), sums, deviation, self._batch_size, source, self._group, shards_on)
+        return noisy_means(parameters, sums, deviation, self._batch_size, source, self._group, shards_on)
 
 
 def _rank() -> int:

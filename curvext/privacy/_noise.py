@@ -1,6 +1,6 @@
 """From the clipped sums of each rank to the gradients that may be released."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from curvext._engine import Group, is_distributed
+from curvext._engine import Group, as_real, is_distributed
 from curvext.privacy._randomness import torch_generator
 from curvext.privacy._shards import local
+
+_BUNDLE = 2**20  # Entries whose noise is drawn at once, since launches are the cost of small parameters.
 
 
 @torch.no_grad()
@@ -29,25 +31,43 @@ def noisy_means(
     sharded model are over all ranks already, and `shards_on` is the device through which those talk.
     """
     generator_on = cache(partial(torch_generator, source))
-    totals, transfers, is_sharded = {}, [], shards_on is not None
-    for parameter in parameters:
-        totals[parameter] = total = _total(parameter, sums.pop(parameter, None))
-        if deviation and (is_sharded or group is None or group.rank() == 0):
-            own = local(total)
-            own = torch.view_as_real(own) if own.is_complex() else own  # Each part is a coordinate.
-            noise = torch.randn(own.shape, generator=generator_on(own.device), dtype=own.dtype, device=own.device)
+    totals = {parameter: _total(parameter, sums.pop(parameter, None)) for parameter in parameters}
+    is_sharded = shards_on is not None
+    if deviation and (is_sharded or group is None or group.rank() == 0):
+        for bundle in _bundles(totals.values(), 0 if is_sharded else _BUNDLE):
+            own = [as_real(local(total)).view(-1) for total in bundle]  # Each part of a complex number is a coordinate.
+            sizes, device = [part.numel() for part in own], own[0].device
+            noise = torch.randn(sum(sizes), generator=generator_on(device), dtype=own[0].dtype, device=device)
             if shards_on is not None:
-                _share_among_replicas(noise, total, group, shards_on)
-            own.add_(noise, alpha=deviation)
-        if group is not None and not is_sharded:
-            transfers.append(dist.all_reduce(total, group=group, async_op=True))
-    for transfer in transfers:
-        transfer.wait()
+                _share_among_replicas(noise, bundle[0], group, shards_on)
+            torch._foreach_add_(own, noise.split(sizes), alpha=deviation)
+    if group is not None and not is_sharded:
+        for transfer in [dist.all_reduce(total, group=group, async_op=True) for total in totals.values()]:
+            transfer.wait()
+    in_place = []
     for parameter, total in totals.items():
-        if total.dtype != parameter.dtype or total.stride() != parameter.stride():
+        if total.dtype == parameter.dtype and total.stride() == parameter.stride():
+            in_place.append(local(total))
+        else:
             totals[parameter] = torch.empty_like(parameter)
-        torch.div(local(total), batch_size, out=local(totals[parameter]))
+            torch.div(local(total), batch_size, out=local(totals[parameter]))
+    if in_place:
+        torch._foreach_div_(in_place, batch_size)
     return totals
+
+
+def _bundles(totals: Iterable[Tensor], most: int) -> Iterator[list[Tensor]]:
+    """Yield runs of like tensors with fewer than `most` entries in all, or one tensor."""
+    bundle: list[Tensor] = []
+    size = 0
+    for total in totals:
+        size += total.numel()
+        if bundle and (size >= most or total.dtype != bundle[0].dtype or total.device != bundle[0].device):
+            yield bundle
+            bundle, size = [], total.numel()
+        bundle.append(total)
+    if bundle:
+        yield bundle
 
 
 def _total(parameter: Tensor, found: Tensor | None) -> Tensor:
@@ -55,7 +75,7 @@ def _total(parameter: Tensor, found: Tensor | None) -> Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     if found is None:
         return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
-    return found.to(dtype).contiguous()
+    return found.to(dtype).resolve_conj().contiguous()
 
 
 def _share_among_replicas(noise: Tensor, total: Tensor, group: Group, device: torch.device) -> None:

@@ -38,11 +38,11 @@ class Readings:
             return []
         given: list = []
         substituted((args, kwargs), given.append, (Tensor, np.ndarray, float, np.floating))
-        target = args[1] if len(args) > 1 and _is_target(func, *args[:2]) else None
+        targets = set(map(id, _targets(func, args, kwargs)))
         found: list[Suspect] = [None for value in _indices(func, args) if self._has_rows and type(value) is list]
-        for value in (value for value in given if not (value is target or is_taped(value) or _is_weight(value))):
+        for value in (value for value in given if not (id(value) in targets or is_taped(value) or _is_weight(value))):
             if not getattr(value, "ndim", 0):
-                number = float(value)
+                number = value if isinstance(value, float) else value.item()
                 found.append(None if number in self._numbers and len(repr(number)) > _LONGEST_CHOSEN else number)
             elif self._has_rows:
                 found.append(None)
@@ -53,11 +53,14 @@ def _is_named(func: Callable | None, names: re.Pattern) -> bool:
     return bool(names.fullmatch(getattr(func, "__name__", "")))
 
 
-def _is_target(func: Callable, first: Any, second: Any) -> bool:
-    """Scripts often collect predictions before they compare them with the targets."""
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and _is_named(func, _TAKES_A_TARGET)):
-        return False
-    return func.__name__ != "sub" or first.shape == second.shape
+def _targets(func: Callable, args: tuple, kwargs: dict) -> list:
+    """Scripts often collect predictions before they compare them with the targets. Classes' weights go with those."""
+    pair = [value for value in args[:2] if isinstance(value, Tensor)]
+    if len(pair) < 2 or not _is_named(func, _TAKES_A_TARGET):
+        return []
+    if func.__name__ == "sub":
+        return pair if pair[0].shape == pair[1].shape else []
+    return [*pair, *(value for value in kwargs.values() if getattr(value, "ndim", 0) == 1 < pair[0].ndim)]
 
 
 def _is_weight(value: Any) -> bool:

@@ -16,7 +16,7 @@ from curvext._engine import UnsupportedError, dismiss_scaler, invite_scaler, ver
 from curvext.privacy._adam import CorrectedAdam
 from curvext.privacy._shards import local, stored_parameters
 
-Release = Callable[[], Mapping[Tensor, Tensor]]  # Ends a batch, and gives each parameter's private gradient.
+Release = Callable[[list[Tensor]], Mapping[Tensor, Tensor]]  # Ends a batch, and gives the parameters' gradients.
 
 GATE = "_curvext_gate"
 _READS_THE_LOSS = "reads the loss, which is not private. Use an optimizer that needs only gradients, such as Adam."
@@ -85,7 +85,8 @@ class Gate:
         parameters = stored_parameters(self._model)
         _require_own_parameters(self._optimizer, parameters)
         _require_no_other_gradient(self._model, parameters)
-        _set_gradients(parameters, self.release(), sparse=isinstance(self._optimizer, SparseAdam))
+        gradients = self.release([parameter for parameter in parameters if parameter.requires_grad])
+        _set_gradients(parameters, gradients, sparse=isinstance(self._optimizer, SparseAdam))
         try:
             yield
         finally:  # Some optimizers work on `.grad` in place.

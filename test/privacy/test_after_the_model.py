@@ -154,9 +154,15 @@ APART = {
     "a mean that is logged": after(
         lambda logits: logits.mean().item(), lambda logits, y: (tokens(logits, y) * y).sum(1)
     ),
+    "classes' weights": after(
+        np.asarray, lambda f, y: F.cross_entropy(f.mT, y, torch.rand(C), reduction="none").sum(1)
+    ),
+    "targets first": after(np.asarray, lambda logits, y: (y - logits[..., 0]).square().mean(1)),
     "losses that are kept": lambda logits, y: (losses := each(logits, y), losses.tolist())[0],
 }
 OUTSIDE_TORCH = {
+    "their own mean": weighted(lambda losses: losses / losses.mean().item()),
+    "a scale for each feature": lambda logits, y: each(logits / torch.tensor(logits.std((0, 1)).tolist()), y),
     "a threshold": weighted(lambda losses: losses > losses.median().item()),
     "a threshold in a tensor": weighted(lambda losses: losses > torch.tensor(float(losses.mean()))),
     "weights": through_numpy(lambda losses: losses / losses.sum()),

@@ -64,3 +64,14 @@ def test_the_whole_state_of_the_cpu_generator_is_drawn():
     twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 624}}
     drawn = torch.rand(700, generator=torch_generator(np.random.default_rng(0), torch.device("cpu")))
     assert (drawn * 2**24).long().tolist() == (twister.random_raw(700) % 2**24).tolist()
+
+
+def test_parameters_of_any_size_and_type_get_their_own_noise():
+    kinds = [(3000, torch.float32), (3000, torch.float32), (2**20, torch.float32), (3000, torch.complex64)]
+    model = nn.ParameterList(torch.zeros(size, dtype=dtype) for size, dtype in [*kinds, (3000, torch.bfloat16)])
+    _, optimizer = private(model, noise_multiplier=1 / MAX_NORM, generator=seeded())
+    optimizer.step()
+    parts = [part for p in model for part in ((p.grad.real, p.grad.imag) if p.is_complex() else (p.grad,))]
+    ends = [part[-3000:].float() for part in parts]
+    assert all(stats.kstest(end.cpu().numpy(), "norm").pvalue > 1e-3 for end in ends)
+    assert_uncorrelated(*ends)

@@ -295,8 +295,7 @@ FACTORS = {
     "all tokens": lambda f, mask: cross_entropies(f, mask).sum(1) / mask.sum(),
     "all tokens, as a number": lambda f, mask: cross_entropies(f, mask).sum(1) * (1 / mask.sum().item()),
     "all tokens, in one term": lambda f, mask: (cross_entropies(f, mask) / mask.sum()).sum(1) + losses_of(f),
-    "their own mean": lambda f, mask: (each := cross_entropies(f, mask).sum(1)) / each.mean().item(),
-    "a scale for each feature": lambda f, mask: losses_of(f / torch.tensor(f.std((0, 1)).tolist())),
+    "a scale for each feature": lambda f, mask: losses_of(f / (mask.sum() + torch.arange(3))),
     "weights of classes": lambda f, mask: cross_entropies(f, mask, mask.sum().expand(3).float()).sum(1),
 }
 CONSTANTS = {

@@ -16,7 +16,6 @@ def is_inside_compiled_call() -> bool:
 
 def running_function() -> tuple[type[Function], tuple, dict] | None:
     """Return the outermost autograd function whose `forward` is running, with the arguments of its `apply`."""
-    frames = [
-        frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is Function.apply.__code__
-    ]
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = [frame for frame, _ in stack if frame.f_code is Function.apply.__code__]
     return itemgetter("cls", "args", "kwargs")(frames[-1].f_locals) if frames else None

@@ -125,7 +125,7 @@ class Recorder(Interceptor):
             return self._record(func, args, kwargs or {})
         traced = self.tracker.traced
         for argument in args:
-            if id(argument) in traced or argument.__class__ in _SEQUENCES:
+            if id(argument) in traced or (argument.__class__ in _SEQUENCES and traced.keys() & map(id, argument)):
                 return self._record(func, args, {})
         result = func(*args)  # Most calls only take activations to an activation, or read a property.
         if not (result.requires_grad if result.__class__ is Tensor else result.__class__ in _PROPERTIES):
