@@ -22,7 +22,7 @@ from curvext._engine.base.torch.callers import is_inside_compiled_call, running_
 from curvext._engine.base.torch.checkpoints import KeepRecomputed, is_checkpointing
 from curvext._engine.base.torch.functions import is_written_in_python
 from curvext._engine.base.torch.kinds import OURS
-from curvext._engine.base.torch.modes import WithoutOverrides, WithoutSubclasses, unintercepted
+from curvext._engine.base.torch.modes import unintercepted
 from curvext._engine.base.torch.modules import (
     BatchNorm,
     Dropout,
@@ -40,6 +40,7 @@ from curvext._engine.base.torch.state import (
     is_inside_function,
     is_tracing,
     is_transforming,
+    never_compiled,
     outside_inference,
     without_autocast,
     without_compiler,
@@ -244,8 +245,6 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "VarianceReduction",
-    "WithoutOverrides",
-    "WithoutSubclasses",
     "accumulate",
     "add_into",
     "add_sums",
@@ -297,6 +296,7 @@ __all__ = [
     "is_distributed",
     "is_inside_compiled_call",
     "running_function",
+    "never_compiled",
     "is_inside_function",
     "is_persistent",
     "is_sharded",

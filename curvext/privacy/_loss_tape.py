@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from curvext._engine import (
-    WithoutOverrides,
-    WithoutSubclasses,
     is_inside_function,
     is_transforming,
+    never_compiled,
     running_function,
     substituted,
     version_of,
@@ -99,12 +98,9 @@ class TapedTensor(Tensor):
     """A plain tensor for as long as a function runs on it, so that all functions treat it as one."""
 
     @classmethod
+    @never_compiled  # Compiled code would escape the tape.
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            # While a mode is on, as for a default device, Dynamo would send a property back here without end.
-            with WithoutOverrides() if getattr(func, "__name__", "") == "__get__" else WithoutSubclasses():
-                return func(*args, **kwargs)
         taped = list(_taped_in((args, kwargs)))
         for tensor in taped:
             tensor.__class__ = Tensor

@@ -4,6 +4,7 @@ import copy
 import io
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -280,6 +281,20 @@ def test_two_passes_may_wait_for_their_backward():
         engine.backward(MIXING["ranks"](second, y))
 
 
+@pytest.mark.parametrize("has_default_device", [False, True])
+def test_compiled_code_is_taped_too(has_default_device):
+    model, x, y = problem()
+    engine, optimizer = private(model)
+    compiled = partial(torch.compile, backend="aot_eager")
+    with x.device if has_default_device else nullcontext():
+        losses = compiled(each)(model(x), y)
+        expected = clipped_by_loop(model, losses)
+        engine.backward(losses)
+        with pytest.raises(UnsupportedError, match="detached values"):
+            engine.backward(weighted(compiled(lambda losses: losses.softmax(0)))(model(x), y))
+    assert_close(released(model, optimizer), expected)
+
+
 def test_outputs_act_as_plain_tensors_and_are_not_kept():
     model, x, y = problem()
     engine, _ = private(model)
@@ -290,9 +305,6 @@ def test_outputs_act_as_plain_tensors_and_are_not_kept():
     assert repr(values).startswith("tensor(")
     assert type(torch.load(file)) is torch.Tensor
     assert_close(copy.deepcopy(values), values)
-    for mode in nullcontext(), x.device:
-        with mode:
-            assert_close(torch.compile(each, backend="eager", fullgraph=True)(logits, y), each(logits, y))
     losses, alive = each(logits, y), weakref.ref(logits)
     del logits
     assert alive() is None

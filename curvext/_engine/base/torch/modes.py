@@ -8,8 +8,6 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._python_dispatch import TorchDispatchMode
 
 push_mode = _push_mode
-WithoutSubclasses = torch._C.DisableTorchFunctionSubclass
-WithoutOverrides = torch._C.DisableTorchFunction  # Of subclasses and of modes.
 push_operator_mode = torch._C._push_on_torch_dispatch_stack
 
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from curvext._engine.base.torch.modes import TracingMode
 
+never_compiled = torch._disable_dynamo  # A decorator that imports the compiler only when it is called.
 untraced = _disable_current_modes
 without_autocast = torch._C._DisableAutocast  # On all devices at once.
 is_transforming = torch._C._are_functorch_transforms_active  # Under `vmap`, `grad` and their kin.
