@@ -13,16 +13,17 @@ from torch import Tensor
 from curvext._engine.base.cache import Cache
 from curvext._engine.base.torch import kinds
 from curvext._engine.base.torch.checkpoints import KeepRecomputed
-from curvext._engine.base.torch.state import quiet_vmap
+from curvext._engine.base.torch.state import is_recording, quiet_vmap
 from curvext._engine.graph.calls import Cotangents, call_node
 from curvext._engine.graph.graph import Graph
 from curvext._engine.graph.ops import Edge, LiveOp, Op
 from curvext._engine.graph.recurrence import unrolled
-from curvext._engine.graph.vjps import VJPS
+from curvext._engine.graph.vjps import VJPS, relu_in_place
 
 Tensors = dict[int, Tensor]
 Step = tuple[Op, Sequence[int]]  # An operation, and the slots to which it passes cotangents on.
 _MOST_COLUMNS_IN_A_LOOP = 4  # Past this, vmap's overhead pays.
+_ALLOCATE = kinds.CONVOLUTION, kinds.MAX_POOL_2D
 _vmap_verdicts = Cache(2**22)
 
 
@@ -31,8 +32,13 @@ def sweep(
     steps: Iterable[Step],
     cotangents: dict[Edge, Tensor],
     visit: Callable[[Op, Cotangents], None] | None = None,
+    overwrites: bool = False,
 ) -> dict[Edge, Tensor]:
-    """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned."""
+    """Take the steps, using up `cotangents`. What is left in it has passed the last step, and is returned.
+
+    With `overwrites`, `visit` must not keep the cotangent of a ReLU. That saves a CNN a quarter of its memory.
+    """
+    fresh: set[Edge] = set()  # Nothing else refers to their cotangents.
     with KeepRecomputed() as reading:
         for op, slots in steps:
             if op.kind in kinds.RESHAPE and slots:  # A third of all steps, and never a use.
@@ -43,9 +49,15 @@ def sweep(
             live = graph[op]
             if visit:
                 visit(op, arrived)
-            for slot, cotangent in zip(slots, vjp(live, arrived, slots)):
+            if op.kind == kinds.RELU and slots and op.outputs[0] in fresh and not is_recording():
+                pulled: list[Tensor | None] = [relu_in_place(live, arrived[0])]  # type: ignore[arg-type]
+            else:
+                pulled = vjp(live, arrived, slots)
+            for slot, cotangent in zip(slots, pulled):
                 if cotangent is not None:
-                    add_into(cotangents, op.input(slot), cotangent)
+                    add_into(cotangents, edge := op.input(slot), cotangent)
+                    if overwrites and op.kind in _ALLOCATE and cotangent.dtype == edge.dtype:
+                        fresh.add(edge)
             if live.checkpointed:
                 reading.release(live.checkpointed)
     return cotangents

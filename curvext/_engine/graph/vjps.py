@@ -92,6 +92,19 @@ def _convolution(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
     return out.unflatten(0, cotangent.shape[:2])
 
 
+def _max_pool(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor | None:
+    """Calling the node for each column and stacking the results would hold them twice."""
+    shape = (len(cotangent), *op.input(0).shape)
+    if len(op.shape) != 4 or (out := output(shape, cotangent)) is None:
+        return None
+    chosen = op.saved("result1").flatten(2).expand(len(cotangent), -1, -1, -1)
+    return out.zero_().flatten(3).scatter_add_(3, chosen, cotangent.flatten(3)).view(shape)
+
+
+def relu_in_place(op: LiveOp, cotangent: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward.grad_input(cotangent, op.saved("result"), 0, grad_input=cotangent)
+
+
 def _relu(op: LiveOp, slot: int, cotangent: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward(cotangent, op.saved("result"), 0)
 
@@ -155,6 +168,7 @@ VJPS: dict[str, Callable[[LiveOp, int, Tensor], Tensor | None]] = {
     kinds.HEAD_LOSS: through_loss,
     kinds.VIEW_AS_REAL: lambda op, slot, cotangent: torch.complex(*cotangent.unbind(-1)),  # Torch's needs alignment.
     kinds.RELU: _relu,
+    kinds.MAX_POOL_2D: _max_pool,
     kinds.WEIGHT_NORM: weight_norm,
     **dict.fromkeys(kinds.BATCH_NORM, _frozen_batch_norm),
     **dict.fromkeys(kinds.REORDER, _reorder),

@@ -88,7 +88,7 @@ def plain_stages(this: SourcePass) -> Stages:
 def sweep_through(stages: Stages, graph: ModelGraph, plan: Plan) -> None:
     for columns, place in stages.columns():
         visits = stages.visits(len(next(iter(columns.values()))), place, stages.deliver)
-        sweep(graph, plan.steps, columns, partial(_visit, visits))
+        sweep(graph, plan.steps, columns, partial(_visit, visits), overwrites=True)
 
 
 def _visit(visits: Visits, op: Op, cotangents: Cotangents) -> None:
