@@ -34,9 +34,9 @@ class LossExperiments:
             form = {tuple(map(_maker, (origin, *origin.parents))) for origin in origins} | hooks
             if (origins[-1].has_left or hooks) and not form <= self.tried:
                 shared = {sequence_number(graph.nodes[op.number]) for op in graph.ops if not op.has_data}
-                # A function may not take made-up values, and that must not hide the code after it.
-                ways = (False, True) if any(type(o) is Given and o.applied for o in origins) else (False,)
-                if any(_LossExperiment(origins[-1], enters, axis, shared).mixes() for enters in ways):
+                # A hook or a function may not take made-up values, and that must not hide the other code.
+                ways = (False, True) if hooks or any(type(o) is Given and o.applied for o in origins) else (False,)
+                if any(_LossExperiment(origins[-1], by_hand, axis, shared).mixes() for by_hand in ways):
                     raise UnsupportedError(
                         "After the model, a sample's gradient depends on detached values of other samples, so one "
                         "sample could move the sum by more than max_norm. Weights such as softmax(losses.detach()) do "
@@ -63,11 +63,14 @@ def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
 
 
 class _LossExperiment:
-    """The last origin has the samples along `axis`. The `shared` nodes made outputs that belong to no sample."""
+    """The last origin has the samples along `axis`. The `shared` nodes made outputs that belong to no sample.
 
-    def __init__(self, last: Provenance, enters_functions: bool, axis: int, shared: Collection[int]) -> None:
-        self._origins, self._axis, self._shared = history(last, enters_functions), axis, shared
-        self._given = [o for o in self._origins if isinstance(o, Given) and not (enters_functions and o.applied)]
+    Hooks and autograd functions run only with `by_hand`. Else values are made up for the functions' outputs too.
+    """
+
+    def __init__(self, last: Provenance, by_hand: bool, axis: int, shared: Collection[int]) -> None:
+        self._origins, self._axis, self._shared, self._by_hand = history(last, by_hand), axis, shared, by_hand
+        self._given = [o for o in self._origins if isinstance(o, Given) and not (by_hand and o.applied)]
 
     def mixes(self) -> bool:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
@@ -87,9 +90,8 @@ class _LossExperiment:
             changed = dict(outputs)
             for given in (given for given in self._given if given.node not in self._shared):
                 extremes = torch.where(sign * of_changed[given] > 0, high, low)
-                changed[given] = extremes.where(
-                    _is_read(of_changed[given]) & ~_is_read(of_others[given]), outputs[given]
-                )
+                is_theirs = _is_read(of_changed[given]) & ~_is_read(of_others[given])
+                changed[given] = extremes.where(is_theirs, outputs[given])
             gradients, new_draws = self._gradients(changed, others)
             # Sampling by rejection shifts the later draws, which are secret.
             if new_draws == draws and any(_differs(of_others[given], new) for given, new in gradients.items()):
@@ -127,7 +129,7 @@ class _LossExperiment:
                 value = _applied_again(origin.applied[0], origin.shape, *with_values(origin.applied[1]))
             else:
                 value = outputs[origin].clone()  # type: ignore[index]
-            for hook in origin.active_hooks:
+            for hook in origin.active_hooks if self._by_hand else ():
                 value.register_hook(hook)
             values[origin] = value
         return values[self._origins[-1]]

@@ -42,7 +42,7 @@ class Readings:
         found: list[Suspect] = [None for value in _indices(func, args) if self._has_rows and type(value) is list]
         for value in (value for value in given if not (id(value) in targets or is_taped(value) or _is_weight(value))):
             if not getattr(value, "ndim", 0):
-                number = value if isinstance(value, float) else value.item()
+                number = value.item() if hasattr(value, "ndim") else value
                 found.append(None if number in self._numbers and len(repr(number)) > _LONGEST_CHOSEN else number)
             elif self._has_rows:
                 found.append(None)

@@ -83,6 +83,18 @@ def by_hand(forward=lambda x: x, backward=lambda x, g: g):
     return lambda logits, y: each(ByHand.apply(logits), y)
 
 
+def past_fussy_code(in_a_hook):
+    def losses(logits, y):
+        def only_its_own(x):
+            assert x is logits
+            return x.clone()
+
+        plain = (hooked(only_its_own) if in_a_hook else by_hand(forward=only_its_own))(logits, y)
+        return plain * plain.detach().argsort().argsort()
+
+    return losses
+
+
 def rounded(x, scale):
     return (4 * x / scale).round() * scale / 4
 
@@ -116,10 +128,8 @@ MIXING = {
     "a derivative that normalizes": by_hand(backward=lambda x, g: g / g.abs().max()),
     "a derivative that reads the batch": by_hand(backward=lambda x, g: g * x.std()),
     "a centre before a function": lambda logits, y: by_hand()(logits - logits.detach().mean(0), y),
-    "ranks after a function that takes no made-up values": lambda logits, y: (
-        (losses := by_hand(forward=lambda x: x.view(logits.dtype) + 0 if x is logits else 1 / 0)(logits, y))
-        * losses.detach().argsort().argsort()
-    ),
+    "ranks after a function that takes no made-up values": past_fussy_code(in_a_hook=False),
+    "ranks after a hook that takes none": past_fussy_code(in_a_hook=True),
     "softmax weights": weighted(lambda losses: losses.softmax(0)),
     "the hardest half": weighted(lambda losses: losses > losses.median()),
     "ranks": weighted(lambda losses: losses.argsort().argsort()),
