@@ -33,7 +33,7 @@ from curvext._engine.base.torch.modules import (
     parameters_in,
     without_wrappers,
 )
-from curvext._engine.base.torch.nodes import Node, output_shape, saved, sequence_number
+from curvext._engine.base.torch.nodes import Node, next_sequence_number, output_shape, saved, sequence_number
 from curvext._engine.base.torch.optimizers import dismiss_scaler, invite_scaler
 from curvext._engine.base.torch.sharding import group_of, is_distributed, is_sharded
 from curvext._engine.base.torch.state import (
@@ -107,10 +107,10 @@ from curvext._engine.forms.reductions.input_factor import (
 from curvext._engine.forms.reductions.kernel import Kernel
 from curvext._engine.forms.reductions.statistics import Dots, Norms, SampleSquares, Squares, Stack, Total
 from curvext._engine.forms.reductions.variance import Powers, VarianceReduction
-from curvext._engine.graph.calls import Cotangents
+from curvext._engine.graph.calls import Cotangents, call_node
 from curvext._engine.graph.guards import GuardRecorder
 from curvext._engine.graph.head import linear_cross_entropy
-from curvext._engine.graph.ops import Edge, Op, below, reach_of
+from curvext._engine.graph.ops import Edge, LiveOp, Op, below, reach_of
 from curvext._engine.graph.second_order import (
     NoSecondDerivative,
     differentiable_gradients,
@@ -296,6 +296,9 @@ __all__ = [
     "is_distributed",
     "is_inside_compiled_call",
     "running_function",
+    "next_sequence_number",
+    "LiveOp",
+    "call_node",
     "never_compiled",
     "is_inside_function",
     "is_persistent",

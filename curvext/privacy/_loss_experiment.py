@@ -4,14 +4,24 @@ The tape is run on made-up outputs. What some samples' losses read is changed, a
 """
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curvext._engine import ModelGraph, UnsupportedError, noise, sequence_number, substituted, tensors_in
+from curvext._engine import (
+    LiveOp,
+    ModelGraph,
+    UnsupportedError,
+    call_node,
+    kinds,
+    noise,
+    sequence_number,
+    substituted,
+    tensors_in,
+)
 from curvext.privacy._loss_tape import Given, Made, Provenance, history
 from curvext.privacy._randomness import drawing_from, generator_states
 from curvext.privacy._readings import SuspectHistory
@@ -30,13 +40,15 @@ class LossExperiments:
     def require_apart(self, losses: Provenance, graph: ModelGraph) -> None:
         for origins, axis in _stages(losses):
             self._suspects.require_harmless([(o.func, o.suspects) for o in origins if type(o) is Made and o.suspects])
-            hooks = {(getattr(hook, "__code__", type(hook)),) for origin in origins for hook in origin.active_hooks}
-            form = {tuple(map(_maker, (origin, *origin.parents))) for origin in origins} | hooks
-            if (origins[-1].has_left or hooks) and not form <= self.tried:
+            functions = _users_functions(origins, graph)
+            by_hand = {(getattr(hook, "__code__", type(hook)),) for origin in origins for hook in origin.active_hooks}
+            by_hand |= {(type(op.node),) for op in functions.values()}
+            form = {tuple(getattr(each, "func", None) for each in (o, *o.parents)) for o in origins} | by_hand
+            if (origins[-1].has_left or by_hand) and not form <= self.tried:
                 shared = {sequence_number(graph.nodes[op.number]) for op in graph.ops if not op.has_data}
                 # A hook or a function may not take made-up values, and that must not hide the other code.
-                ways = (False, True) if hooks or any(type(o) is Given and o.applied for o in origins) else (False,)
-                if any(_LossExperiment(origins[-1], by_hand, axis, shared).mixes() for by_hand in ways):
+                ways = (None, functions) if by_hand or any(type(o) is Given and o.parents for o in origins) else (None,)
+                if any(_LossExperiment(origins[-1], way, axis, shared).mixes() for way in ways):
                     raise UnsupportedError(
                         "After the model, a sample's gradient depends on detached values of other samples, so one "
                         "sample could move the sum by more than max_norm. Weights such as softmax(losses.detach()) do "
@@ -46,8 +58,11 @@ class LossExperiments:
                 self.tried |= form
 
 
-def _maker(origin: Provenance) -> object:
-    return origin.applied and origin.applied[0] if isinstance(origin, Given) else getattr(origin, "func", None)
+def _users_functions(origins: list[Provenance], graph: ModelGraph) -> dict[Provenance, LiveOp]:
+    """Return the operation behind each result of an autograd function that is neither ours nor a wrapper's."""
+    ops = (op for op in graph.description.foreign if op.in_python and op.kind not in (*kinds.OURS, *kinds.PASS_THROUGH))
+    by_number = {sequence_number(graph.nodes[op.number]): op for op in ops}
+    return {o: graph[by_number[o.node]] for o in origins if type(o) is Given and o.parents and o.node in by_number}
 
 
 def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
@@ -65,12 +80,15 @@ def _stages(losses: Provenance) -> Iterator[tuple[list[Provenance], int]]:
 class _LossExperiment:
     """The last origin has the samples along `axis`. The `shared` nodes made outputs that belong to no sample.
 
-    Hooks and autograd functions run only with `by_hand`. Else values are made up for the functions' outputs too.
+    Hooks and autograd functions run only if `functions` is given. Else values are made up for their outputs too.
     """
 
-    def __init__(self, last: Provenance, by_hand: bool, axis: int, shared: Collection[int]) -> None:
-        self._origins, self._axis, self._shared, self._by_hand = history(last, by_hand), axis, shared, by_hand
-        self._given = [o for o in self._origins if isinstance(o, Given) and not (by_hand and o.applied)]
+    def __init__(
+        self, last: Provenance, functions: Mapping[Provenance, LiveOp] | None, axis: int, shared: Collection[int]
+    ) -> None:
+        self._origins, self._axis, self._shared = history(last, functions is not None), axis, shared
+        self._functions = functions
+        self._given = [o for o in self._origins if isinstance(o, Given) and (functions is None or not o.parents)]
 
     def mixes(self) -> bool:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
@@ -119,17 +137,19 @@ class _LossExperiment:
                 return None
             return values[item] if isinstance(item, Provenance) else item.to(_at_least_single(item.dtype))
 
-        def with_values(arguments: tuple[tuple, dict]) -> tuple[tuple, dict]:
+        def with_values(arguments: tuple) -> tuple:
             return substituted(arguments, value_of, (Provenance, Tensor, torch.Generator))
 
         for origin in self._origins:
             if isinstance(origin, Made):
                 value = _made_again(origin, *with_values(origin.arguments))
-            elif isinstance(origin, Given) and origin.applied and origin not in outputs:
-                value = _applied_again(origin.applied[0], origin.shape, *with_values(origin.applied[1]))
-            else:
+            elif origin in outputs:
                 value = outputs[origin].clone()  # type: ignore[index]
-            for hook in origin.active_hooks if self._by_hand else ():
+            elif isinstance(origin, Given) and origin.applied:
+                value = _applied_again(origin.applied[0], with_values(origin.applied[1]), origin.shape)
+            else:
+                value = _passed_on(values[origin.parents[0]], (self._functions or {}).get(origin))
+            for hook in () if self._functions is None else origin.active_hooks:
                 value.register_hook(hook)
             values[origin] = value
         return values[self._origins[-1]]
@@ -143,10 +163,18 @@ def _made_again(made: Made, args: tuple, kwargs: dict) -> Tensor:
     return returned if isinstance(returned, Tensor) else returned[made.position]
 
 
-def _applied_again(apply: Callable, shape: torch.Size, args: tuple, kwargs: dict) -> Tensor:
+def _applied_again(apply: Callable, args: tuple, shape: torch.Size) -> Tensor:
     """It gets copies, since a function may write over its arguments."""
-    args, kwargs = substituted((args, kwargs), torch.clone, Tensor)
-    return next(each for each in tensors_in(apply(*args, **kwargs)) if each.shape == shape and each.is_floating_point())
+    returned = tensors_in(apply(*substituted(args, torch.clone, Tensor)))
+    return next(each for each in returned if each.shape == shape and each.is_floating_point())
+
+
+def _passed_on(value: Tensor, function: LiveOp | None) -> Tensor:
+    """A function that returns its input calls nothing that would show its arguments, so its own node serves."""
+    value = value.clone()
+    if function is not None:
+        value.register_hook(lambda gradient: tensors_in(call_node(function, [gradient.clone()]))[0].to(gradient))
+    return value
 
 
 def _at_least_single(dtype: torch.dtype) -> torch.dtype:

@@ -20,6 +20,7 @@ from curvext._engine import (
     is_inside_function,
     is_transforming,
     never_compiled,
+    next_sequence_number,
     running_function,
     substituted,
     version_of,
@@ -46,7 +47,7 @@ class Provenance:
 
     Attributes:
         first_pass: The earliest forward pass that it comes from.
-        has_left: Whether it depends on a value that was taken off the graph, as a user's autograd function may do.
+        has_left: Whether it depends on a value that was taken off the graph.
         hooks: The user's hooks on its gradient.
     """
 
@@ -68,7 +69,8 @@ class Given(Provenance):
     Attributes:
         node: The sequence number of its node, if known.
         fed: What the model was given for its samples, if that was taped too, with their axis.
-        applied: The autograd function with its arguments, if it may be applied again. It made this from the `parents`.
+        applied: The autograd function with its arguments, if it may be applied again. Without it, a function has
+            passed on its one parent as it was.
     """
 
     shape: torch.Size
@@ -76,7 +78,7 @@ class Given(Provenance):
     device: torch.device
     node: int | None = None
     fed: tuple[Provenance, int] | None = None
-    applied: tuple[Callable, tuple[tuple, dict]] | None = None
+    applied: tuple[Callable, tuple] | None = None
 
 
 @dataclass(eq=False)
@@ -143,7 +145,7 @@ def _run(func: Callable, args: tuple, kwargs: dict, taped: list[Tensor]) -> Any:
         if not _can_be_taped(result) or (result is target and not is_written) or is_transforming():
             continue
         if is_inside_function():
-            _tape(result, _of_function(result, first_pass) if result.is_floating_point() else None)
+            _tape(result, _of_function(result, [*parents.values()], first_pass) if result.is_floating_point() else None)
             continue
         arguments = arguments or substituted((args, kwargs), lambda t: stand_ins.get(id(t), t.detach()), Tensor)
         has_graph = result.requires_grad
@@ -159,13 +161,16 @@ def _package_of(code: Callable) -> str:
     return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0]
 
 
-def _of_function(result: Tensor, first_pass: TapedPass) -> Given:
-    given = Given(first_pass, False, [], result.shape, result.dtype, result.device)
-    if (running := running_function()) and (package := _package_of(running[0])) != "torch":
-        arguments = substituted(running[1:], lambda tensor: origin_of(tensor) or tensor.detach(), Tensor)
-        substituted(arguments, given.parents.append, Provenance)
-        given.applied = running[0].apply, arguments
-        given.has_left = package != "curvext" or any(parent.has_left for parent in given.parents)
+def _of_function(result: Tensor, parents: list[Provenance], first_pass: TapedPass) -> Given:
+    given = Given(first_pass, False, parents, result.shape, result.dtype, result.device, next_sequence_number() - 1)
+    # Only a function's first call finds its arguments as they came.
+    if earlier := [each for each in parents if type(each) is Given and each.node == given.node and each.applied]:
+        given.parents, given.applied = earlier[0].parents, earlier[0].applied
+    elif (running := running_function()) and _package_of(running[0]) != "torch":
+        args = substituted(running[1], lambda tensor: origin_of(tensor) or tensor.detach(), Tensor)
+        given.parents, given.applied = [], (running[0].apply, args)
+        substituted(args, given.parents.append, Provenance)
+    given.has_left = any(parent.has_left for parent in given.parents)
     return given
 
 

@@ -83,6 +83,21 @@ def by_hand(forward=lambda x: x, backward=lambda x, g: g):
     return lambda logits, y: each(ByHand.apply(logits), y)
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, axes):
+        x = x.abs()
+        return x / x.amax(axes, keepdim=True)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return g, None
+
+
 def past_fussy_code(in_a_hook):
     def losses(logits, y):
         def only_its_own(x):
@@ -126,7 +141,8 @@ MIXING = {
     "a hook that normalizes": hooked(lambda g: g / g.norm()),
     "a function with one scale": by_hand(forward=lambda x: rounded(x, x.abs().max().item())),
     "a derivative that normalizes": by_hand(backward=lambda x, g: g / g.abs().max()),
-    "a derivative that reads the batch": by_hand(backward=lambda x, g: g * x.std()),
+    "a derivative that reads the batch": by_hand(torch.clone, lambda x, g: g * x.std()),
+    "a function with setup_context": lambda logits, y: each(Scaled.apply(logits, (0, 1, 2)), y),
     "a centre before a function": lambda logits, y: by_hand()(logits - logits.detach().mean(0), y),
     "ranks after a function that takes no made-up values": past_fussy_code(in_a_hook=False),
     "ranks after a hook that takes none": past_fussy_code(in_a_hook=True),
@@ -156,6 +172,7 @@ APART = {
     "a hook that normalizes each sample": hooked(lambda g: g / g.norm(dim=(1, 2), keepdim=True).clamp(min=1e-9)),
     "a hook that divides zeros": hooked(lambda g: (g / g.norm(dim=-1, keepdim=True)).nan_to_num(0)),
     "a hook that was removed": unhooked,
+    "a function that scales each": lambda logits, y: each(Scaled.apply(logits, (1, 2)), y),
     "a reversed gradient": by_hand(backward=lambda x, g: -g),
     "a function with a scale for each": by_hand(forward=lambda x: rounded(x, x.abs().amax((1, 2), keepdim=True))),
     "predictions that are kept": after(lambda logits: logits.argmax(-1).tolist(), each),

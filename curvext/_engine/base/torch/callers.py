@@ -2,10 +2,12 @@
 
 import inspect
 import traceback
-from operator import itemgetter
+from functools import lru_cache
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
-from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction, Function
 
 
 def is_inside_compiled_call() -> bool:
@@ -14,8 +16,25 @@ def is_inside_compiled_call() -> bool:
     return any(code.co_name == "compile_wrapper" and "_dynamo" in Path(code.co_filename).parts for code in codes)
 
 
-def running_function() -> tuple[type[Function], tuple, dict] | None:
-    """Return the outermost autograd function whose `forward` is running, with the arguments of its `apply`."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    frames = [frame for frame, _ in stack if frame.f_code is Function.apply.__code__]
-    return itemgetter("cls", "args", "kwargs")(frames[-1].f_locals) if frames else None
+def running_function() -> tuple[type[Function], tuple] | None:
+    """Return the outermost autograd function whose `forward` is running, with its arguments as they are now."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if _function_of(frame.f_code)]
+    if not frames:
+        return None
+    code, values = frames[-1].f_code, frames[-1].f_locals
+    args = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    args += values.get(inspect.getargs(code).varargs or "", ())
+    if args and isinstance(args[0], BackwardCFunction):
+        return args[0]._forward_cls, tuple(args[1:])  # type: ignore[attr-defined]
+    return _function_of(code), tuple(args)
+
+
+@lru_cache(1024)
+def _function_of(code: CodeType) -> Any:
+    """Return the autograd function with this `forward`, or None. From torch 2.14 on, `apply` leaves no frame."""
+    functions = [Function]
+    for function in functions:
+        if getattr(inspect.unwrap(function.forward), "__code__", None) == code:
+            return function
+        functions += function.__subclasses__()
+    return None
