@@ -5,7 +5,7 @@ The tape is run on made-up outputs. What some samples' losses read is changed, a
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import product
+from itertools import permutations
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from curvext._engine import (
     ModelGraph,
     UnsupportedError,
     call_node,
-    kinds,
     noise,
     sequence_number,
     substituted,
@@ -60,8 +59,7 @@ class LossExperiments:
 
 def _users_functions(origins: list[Provenance], graph: ModelGraph) -> dict[Provenance, LiveOp]:
     """Return the operation behind each result of an autograd function that is neither ours nor a wrapper's."""
-    ops = (op for op in graph.description.foreign if op.in_python and op.kind not in (*kinds.OURS, *kinds.PASS_THROUGH))
-    by_number = {sequence_number(graph.nodes[op.number]): op for op in ops}
+    by_number = {sequence_number(graph.nodes[op.number]): op for op in graph.description.foreign if op.in_python}
     return {o: graph[by_number[o.node]] for o in origins if type(o) is Given and o.parents and o.node in by_number}
 
 
@@ -92,28 +90,30 @@ class _LossExperiment:
 
     def mixes(self) -> bool:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            return any(self._moves(low, high, parity) for (low, high), parity in product(_RANGES, (0, 1)))
+            return any(self._mixes_within(low, high) for low, high in _RANGES)
 
-    def _moves(self, low: float, high: float, parity: int) -> bool:
+    def _mixes_within(self, low: float, high: float) -> bool:
         """Change every second sample, once so that its loss rises and once so that it falls."""
         outputs = {given: _made_up(given, seed, low, high) for seed, given in enumerate(self._given)}
-        chosen, others = slice(parity, None, 2), slice(1 - parity, None, 2)
-        (of_changed, _), (of_others, draws) = self._gradients(outputs, chosen), self._gradients(outputs, others)
-        # A derivative that is made by hand may scale by a statistic of the gradients themselves.
-        of_all, all_draws = self._gradients(outputs, slice(None)) if of_changed and of_others else ({}, b"")
-        for given in of_all if all_draws == draws else ():
-            if _differs(of_others[given], of_others[given].where(_is_read(of_changed[given]), of_all[given])):
+        halves = [(half, *self._gradients(outputs, half)) for half in (slice(0, None, 2), slice(1, None, 2))]
+        if not all(gradients for _, gradients, _ in halves):
+            return False
+        of_all, all_draws = self._gradients(outputs, slice(None))
+        for (_, of_changed, _), (others, of_others, draws) in permutations(halves):
+            # A derivative that is made by hand may scale by a statistic of the gradients themselves.
+            together = {given: of_others[given].where(_is_read(of_changed[given]), of_all[given]) for given in of_all}
+            if all_draws == draws and _any_differs(of_others, together):
                 return True
-        for sign in (1, -1) if of_changed and of_others else ():
-            changed = dict(outputs)
-            for given in (given for given in self._given if given.node not in self._shared):
-                extremes = torch.where(sign * of_changed[given] > 0, high, low)
-                is_theirs = _is_read(of_changed[given]) & ~_is_read(of_others[given])
-                changed[given] = extremes.where(is_theirs, outputs[given])
-            gradients, new_draws = self._gradients(changed, others)
-            # Sampling by rejection shifts the later draws, which are secret.
-            if new_draws == draws and any(_differs(of_others[given], new) for given, new in gradients.items()):
-                return True
+            for sign in 1, -1:
+                changed = dict(outputs)
+                for given in (given for given in self._given if given.node not in self._shared):
+                    extremes = torch.where(sign * of_changed[given] > 0, high, low)
+                    is_theirs = _is_read(of_changed[given]) & ~_is_read(of_others[given])
+                    changed[given] = extremes.where(is_theirs, outputs[given])
+                gradients, new_draws = self._gradients(changed, others)
+                # Sampling by rejection shifts the later draws, which are secret.
+                if new_draws == draws and _any_differs(of_others, gradients):
+                    return True
         return False
 
     def _gradients(self, outputs: Outputs, samples: slice) -> tuple[Outputs, bytes]:
@@ -173,7 +173,7 @@ def _passed_on(value: Tensor, function: LiveOp | None) -> Tensor:
     """A function that returns its input calls nothing that would show its arguments, so its own node serves."""
     value = value.clone()
     if function is not None:
-        value.register_hook(lambda gradient: tensors_in(call_node(function, [gradient.clone()]))[0].to(gradient))
+        value.register_hook(lambda gradient: tensors_in(call_node(function, [gradient]))[0].to(gradient))
     return value
 
 
@@ -189,6 +189,10 @@ def _made_up(given: Given, seed: int, low: float, high: float) -> Tensor:
 def _is_read(gradient: Tensor) -> Tensor:
     """A hook that normalizes each sample's gradient makes NaNs of the zeros."""
     return gradient.nan_to_num(0) != 0
+
+
+def _any_differs(old: Outputs, new: Outputs) -> bool:
+    return any(_differs(old[given], gradient) for given, gradient in new.items())
 
 
 def _differs(old: Tensor, new: Tensor) -> bool:

@@ -23,6 +23,7 @@ from curvext._engine import (
     next_sequence_number,
     running_function,
     substituted,
+    tree_leaves,
     version_of,
 )
 from curvext.privacy._readings import READS, Readings, Suspect
@@ -147,10 +148,11 @@ def _run(func: Callable, args: tuple, kwargs: dict, taped: list[Tensor]) -> Any:
         if is_inside_function():
             _tape(result, _of_function(result, [*parents.values()], first_pass) if result.is_floating_point() else None)
             continue
-        arguments = arguments or substituted((args, kwargs), lambda t: stand_ins.get(id(t), t.detach()), Tensor)
+        if arguments is None:
+            arguments = substituted((args, kwargs), lambda t: stand_ins.get(id(t), t.detach()), Tensor)
+            suspects = first_pass.readings.suspects(func, args, kwargs, origin_of)
         has_graph = result.requires_grad
         has_left = not has_graph or any(origin.has_left for origin in parents.values())
-        suspects = first_pass.readings.suspects(func, args, kwargs, origin_of)
         call = func, arguments, position, has_graph, is_written, suspects
         _tape(result, Made(first_pass, has_left, [*parents.values()], *call))
     return returned
@@ -168,8 +170,8 @@ def _of_function(result: Tensor, parents: list[Provenance], first_pass: TapedPas
         given.parents, given.applied = earlier[0].parents, earlier[0].applied
     elif (running := running_function()) and _package_of(running[0]) != "torch":
         args = substituted(running[1], lambda tensor: origin_of(tensor) or tensor.detach(), Tensor)
-        given.parents, given.applied = [], (running[0].apply, args)
-        substituted(args, given.parents.append, Provenance)
+        given.parents = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Provenance)]
+        given.applied = running[0].apply, args
     given.has_left = any(parent.has_left for parent in given.parents)
     return given
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from curvext._engine import UnsupportedError, substituted
+from curvext._engine import UnsupportedError, tree_leaves
 
 READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__float__, Tensor.__int__, Tensor.__index__}
 _PICKS_A_SAMPLE = re.compile("__getitem__|unbind|select|argmax|argmin")
 _TAKES_A_TARGET = re.compile(r"\w+_loss|\w*cross_entropy\w*|kl_div|sub")
+_VALUES = Tensor, np.ndarray, float, np.floating
 _LONGEST_CHOSEN = 8  # Characters of a number that a user may have typed, and that a reading equals by chance.
 
 Suspect = float | None  # None for what is known to be unsafe, while a number is unsafe only if it changes.
@@ -36,8 +37,7 @@ class Readings:
         """Return the arguments of a call that may have been made of the readings."""
         if not (self._numbers or self._has_rows):
             return []
-        given: list = []
-        substituted((args, kwargs), given.append, (Tensor, np.ndarray, float, np.floating))
+        given: list = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _VALUES)]
         targets = set(map(id, _targets(func, args, kwargs)))
         found: list[Suspect] = [None for value in _indices(func, args) if self._has_rows and type(value) is list]
         for value in (value for value in given if not (id(value) in targets or is_taped(value) or _is_weight(value))):
